@@ -1,0 +1,141 @@
+"""Real models' shapes, and random W4A16 weights for them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ckq import QuantizedWeight, nibbles
+
+HEAD_SIZE = 128
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A dense decoder. Every one is served as Qwen3, since only the shapes matter."""
+
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    layers: int
+    vocabulary: int
+
+    def linears(self, ranks: int = 1) -> list[tuple[int, int]]:
+        """Return (N, K) of qkv, o, gate/up and down on one of `ranks` tensor-parallel ranks."""
+        query = self.heads // ranks * HEAD_SIZE
+        key = max(1, self.kv_heads // ranks) * HEAD_SIZE
+        width = self.intermediate // ranks
+        hidden = self.hidden
+        return [(query + 2 * key, hidden), (hidden, query), (2 * width, hidden), (hidden, width)]
+
+
+MODELS = {
+    "Qwen3-0.6B": Model(1024, 3072, 16, 8, 28, 151936),
+    "Qwen3-8B": Model(4096, 12288, 32, 8, 36, 151936),
+    "Qwen3-14B": Model(5120, 17408, 40, 8, 40, 151936),
+    "Qwen3-32B": Model(5120, 25600, 64, 8, 64, 151936),
+    "Qwen2.5-7B": Model(3584, 18944, 28, 4, 28, 152064),
+    "Llama-3.1-70B": Model(8192, 28672, 64, 8, 80, 128256),
+    "Gemma-3-27B": Model(5376, 21504, 32, 16, 62, 262208),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    """How the weights are quantized and served."""
+
+    group: int = 128
+    symmetric: bool = True
+    dtype: torch.dtype = torch.bfloat16
+
+    def random_weight(self, n: int, k: int) -> QuantizedWeight:
+        """Return a bell-shaped weight, scaled to keep activations near 1."""
+
+        def codes(shape: tuple[int, int], spread: float) -> Tensor:
+            drawn = torch.randn(shape, device=DEVICE, dtype=torch.float16)
+            return drawn.mul_(spread).add_(8).round_().clamp_(0, 15).to(torch.uint8)
+
+        groups = (n, k // self.group)
+        scales = (0.8 + 0.4 * torch.rand(groups, device=DEVICE)) * 0.3 / k**0.5
+        zeros = None if self.symmetric else codes(groups, 0.7)
+        return QuantizedWeight(codes((n, k), 2.6), scales.to(self.dtype), (1, self.group), zeros)
+
+
+def stored_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """Return the weight as compressed-tensors stores it."""
+    tensors = {
+        "weight_packed": nibbles.pack(weight.values),
+        "weight_scale": weight.scales,
+        "weight_shape": torch.tensor(weight.shape),
+    }
+    if weight.zeros is not None:
+        tensors["weight_zero_point"] = nibbles.pack(weight.zeros.T).T.contiguous()
+    return tensors
+
+
+def write_config(model: Model, form: Format, folder: Path) -> None:
+    """Write `config.json`."""
+    weights = {"num_bits": 4, "type": "int", "strategy": "group"}
+    weights |= {"group_size": form.group, "symmetric": form.symmetric}
+    config: dict[str, Any] = {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "dtype": str(form.dtype).removeprefix("torch."),
+        "hidden_size": model.hidden,
+        "intermediate_size": model.intermediate,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+        "head_dim": HEAD_SIZE,
+        "num_hidden_layers": model.layers,
+        "vocab_size": model.vocabulary,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": False,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "ignore": ["lm_head"],
+            "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+        },
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_checkpoint(model: Model, form: Format, folder: Path) -> None:
+    """Write a whole model with seeded random weights."""
+    from safetensors.torch import save_file
+
+    def ones(size: int) -> Tensor:
+        return torch.ones(size, dtype=form.dtype)
+
+    torch.manual_seed(0)
+    write_config(model, form, folder)
+    hidden, query, key = model.hidden, model.heads * HEAD_SIZE, model.kv_heads * HEAD_SIZE
+    table = torch.randn(2, model.vocabulary, hidden, device=DEVICE, dtype=form.dtype)
+    ends = {
+        "model.embed_tokens.weight": table[0].cpu(),
+        "lm_head.weight": (table[1] / hidden**0.5).cpu(),
+    }
+    save_file({**ends, "model.norm.weight": ones(hidden)}, folder / "ends.safetensors")
+    linears = {
+        "self_attn.q_proj": (query, hidden),
+        "self_attn.k_proj": (key, hidden),
+        "self_attn.v_proj": (key, hidden),
+        "self_attn.o_proj": (hidden, query),
+        "mlp.gate_proj": (model.intermediate, hidden),
+        "mlp.up_proj": (model.intermediate, hidden),
+        "mlp.down_proj": (hidden, model.intermediate),
+    }
+    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), hidden)
+    norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), HEAD_SIZE)
+    for layer in range(model.layers):
+        tensors = {f"{name}.weight": ones(size) for name, size in norms.items()}
+        for name, shape in linears.items():
+            for part, tensor in stored_tensors(form.random_weight(*shape)).items():
+                tensors[f"{name}.{part}"] = tensor.cpu()
+        named = {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
+        save_file(named, folder / f"layer-{layer}.safetensors")

@@ -1,0 +1,62 @@
+"""Draws a result file of `layers.py` or `serve.py` as a PNG beside it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+_OURS, _OTHERS = "#c8372d", "#9aa0a6"
+
+
+def _layers(figure: Figure, results: dict[str, Any]) -> None:
+    axes, rows = figure.subplots(), results["rows"]
+    tokens = [row["tokens"] for row in rows]
+    styles: dict[str, dict[str, Any]] = {
+        "ckq": {"color": _OURS, "linewidth": 2.5, "marker": "o", "zorder": 3},
+        "floor": {"color": "black", "linestyle": ":"},
+        "dense": {"color": _OTHERS, "linestyle": "--"},
+    }
+    for side in rows[0]["microseconds"]:
+        if not side.startswith("ckq-"):
+            times = [row["microseconds"][side] for row in rows]
+            axes.plot(tokens, times, label=side, **styles.get(side, {"marker": "."}))
+    axes.set(
+        xscale="log", yscale="log", xlabel="tokens", ylabel="µs per decoder layer (lower is better)"
+    )
+    axes.set_xticks(tokens, map(str, tokens))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.tick_params(axis="x", which="minor", bottom=False)
+    axes.grid(alpha=0.2, which="both", axis="y")
+    axes.legend(frameon=False)
+
+
+def _servers(figure: Figure, results: dict[str, Any]) -> None:
+    titles = {
+        "decode_ms_per_token": "decode, one stream (ms per token)",
+        "ttft_ms": f"TTFT, {results['prompt_tokens']} tokens (ms)",
+    }
+    sides = list(results["sides"])
+    colors = [_OURS if side.startswith("ckq") else _OTHERS for side in sides]
+    for position, (key, title) in enumerate(titles.items(), 1):
+        axes = figure.add_subplot(1, len(titles), position, title=title)
+        axes.bar_label(
+            axes.bar(sides, [results["sides"][side][key] for side in sides], color=colors),
+            fmt="%.3g",
+        )
+        axes.margins(y=0.1)
+
+
+def draw(path: Path) -> None:
+    """Write the plot of a result file."""
+    results = json.loads(path.read_bytes())
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    figure.suptitle(f"{results['model']}, W4A16, {results['device']}")
+    (_layers if "rows" in results else _servers)(figure, results)
+    figure.savefig(path.with_suffix(".png"), dpi=110)
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        draw(Path(argument))

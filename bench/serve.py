@@ -1,0 +1,147 @@
+"""Time TTFT and single-stream decode through real `vllm serve` processes, one for each side."""
+
+import argparse
+import contextlib
+import random
+import statistics
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import plots, timing
+from bench.models import MODELS, Format, write_checkpoint
+from vllm_ckq.cli.server import Server, Timing
+
+PATH = "/v1/completions"
+DECODE_PROMPT_TOKENS, DECODE_ROUNDS = 32, 3
+_PROMPT_VOCABULARY = 256  # Every model has these ids.
+_CHECKED_TOKENS, _LOGPROB_TOLERANCE = 8, 0.25
+
+
+def side_flags(side: str) -> list[str]:
+    """Return the flags for `ckq`, for `stock`, or for one of vLLM's linear backends."""
+    return {"ckq": ["--quantization", "ckq"], "stock": []}.get(side, ["--linear-backend", side])
+
+
+def _prompt(tokens: int) -> list[int]:
+    return random.choices(range(_PROMPT_VOCABULARY), k=tokens)
+
+
+def _timed(server: Server, prompt: list[int], tokens: int) -> Timing:
+    return server.stream(PATH, {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True})
+
+
+def _continuation(server: Server, prompt: list[int]) -> tuple[list[int], list[float]]:
+    choices: list[Any] = []
+    body = {"prompt": prompt, "max_tokens": _CHECKED_TOKENS, "ignore_eos": True, "logprobs": 0}
+    server.stream(
+        PATH, body | {"return_token_ids": True, "return_tokens_as_token_ids": True}, choices.append
+    )
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    return tokens, [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+
+
+def disagreement(servers: Mapping[str, Server], prompt_tokens: int) -> float:
+    """Return the largest gap between the servers' log-probabilities, and stop if it is too large.
+
+    Greedy answers may part ways at a near tie, so the comparison ends at the first different token.
+    """
+    prompt, worst = _prompt(prompt_tokens), 0.0
+    (tokens, logprobs), *others = (_continuation(server, prompt) for server in servers.values())
+    for other_tokens, other_logprobs in others:
+        for i in range(_CHECKED_TOKENS):
+            worst = max(abs(logprobs[i] - other_logprobs[i]), worst)
+            if tokens[i] != other_tokens[i]:
+                break
+    if not worst < _LOGPROB_TOLERANCE:
+        raise SystemExit(f"the servers disagree by {worst:.2f} in log-probability")
+    return worst
+
+
+def measure(servers: Mapping[str, Server], options: argparse.Namespace) -> dict[str, Any]:
+    """Time the servers in turn, one request at a time, and return medians."""
+    gap = disagreement(servers, options.prompt_tokens)  # It also warms them up.
+    first: dict[str, list[float]] = {side: [] for side in servers}
+    later: dict[str, list[float]] = {side: [] for side in servers}
+    for _ in range(options.prompts):
+        prompt = _prompt(options.prompt_tokens)
+        for side, server in servers.items():
+            first[side].append(_timed(server, prompt, 1).first_token_seconds)
+    for _ in range(DECODE_ROUNDS):
+        prompt = _prompt(DECODE_PROMPT_TOKENS)
+        for side, server in servers.items():
+            later[side].append(_timed(server, prompt, options.decode_tokens).seconds_per_token)
+    medians = {
+        side: {
+            "ttft_ms": round(statistics.median(first[side]) * 1e3, 1),
+            "decode_ms_per_token": round(statistics.median(later[side]) * 1e3, 3),
+        }
+        for side in servers
+    }
+    return {"sides": medians, "largest_logprob_gap": gap}
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model",
+        default="Qwen3-8B",
+        help=f"a checkpoint, or random weights for one of {list(MODELS)}",
+    )
+    parser.add_argument(
+        "--sides",
+        nargs="+",
+        default=["stock", "humming", "ckq"],
+        help="ckq, stock, or a --linear-backend",
+    )
+    parser.add_argument("--prompts", type=int, default=10)
+    parser.add_argument("--prompt-tokens", type=int, default=3968)
+    parser.add_argument("--decode-tokens", type=int, default=256)
+    parser.add_argument(
+        "--out", type=Path, default=Path("bench/results/serve.json"), help="a plot goes beside it"
+    )
+    parser.add_argument("serve_flags", nargs="*", help="more flags for vllm serve, after --")
+    return parser.parse_args()
+
+
+def main() -> None:
+    """Run the benchmark. All servers share the GPU, so that they can take turns."""
+    options = _options()
+    random.seed(0)
+    length = max(
+        options.prompt_tokens + _CHECKED_TOKENS, DECODE_PROMPT_TOKENS + options.decode_tokens
+    )
+    flags = [
+        *("--skip-tokenizer-init", "--no-enable-prefix-caching", "--max-num-seqs", "64"),
+        *("--max-model-len", str(length), "--kv-cache-memory-bytes", str(2**32)),
+        *("--gpu-memory-utilization", "0.15", *options.serve_flags),
+    ]
+    logs = Path(tempfile.mkdtemp(prefix="ckq-bench-"))
+    print(f"The servers' logs are in {logs}", flush=True)
+    with contextlib.ExitStack() as stack:
+        checkpoint = options.model
+        if checkpoint in MODELS:
+            checkpoint = stack.enter_context(tempfile.TemporaryDirectory())
+            write_checkpoint(MODELS[options.model], Format(), Path(checkpoint))
+            torch.cuda.empty_cache()
+        servers = {
+            side: stack.enter_context(
+                Server(checkpoint, flags + side_flags(side), logs / f"{side}.log")
+            )
+            for side in options.sides
+        }
+        for server in servers.values():
+            server.wait_until_ready()
+        results = measure(servers, options)
+    for side, row in results["sides"].items():
+        print(f"{side:10} TTFT {row['ttft_ms']} ms, decode {row['decode_ms_per_token']} ms/token")
+    described = {"model": options.model, "prompt_tokens": options.prompt_tokens, "flags": flags}
+    timing.save(options.out, described | results, ("torch", "triton", "vllm"))
+    plots.draw(options.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Fit the Hopper cost model, and write it into the package. It takes about half a minute.
+
+Run it after any change to a Hopper kernel or to the list in `vllm_ckq/ops/hopper.py`.
+"""
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from scipy.optimize import nnls
+
+from bench import timing
+from bench.models import MODELS, Format
+from vllm_ckq import preshuffle
+from vllm_ckq.backends.base import Launch, Problem
+from vllm_ckq.ops import hopper
+
+# Qwen3-14B and Qwen2.5-7B stay out, to show the model on shapes that it has not seen.
+FITTED = [
+    ("Qwen3-8B", 1),
+    ("Qwen3-8B", 4),
+    ("Qwen3-32B", 1),
+    ("Llama-3.1-70B", 4),
+    ("Gemma-3-27B", 1),
+    ("Qwen3-0.6B", 1),
+]
+BURST_TOKENS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536)
+SUSTAINED_SHAPES, SUSTAINED_TOKENS = 6, (2500, 4096)
+LONGEST_BURST_FLOP, SUSTAINED_FLOP = 2.2e11, 3e13
+
+Times = dict[hopper.HopperKernel, float]
+
+
+def time_options(n: int, k: int, tokens: tuple[int, ...]) -> dict[tuple[Problem, int], Times]:
+    """Return the microseconds of every option, for one shape."""
+    form = Format()
+    plain = form.random_weight(n, k)
+    first, dense = preshuffle(plain), plain.dequantize(form.dtype)
+    problem = Problem.of(first, form.dtype)
+    copies = min(40, timing.UNCACHED_BYTES // first.nbytes + 2)
+    weights = [dataclasses.replace(first, words=first.words.clone()) for _ in range(copies)]
+    kernels = {kernel for m in tokens for kernel in hopper.options(problem, m)}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda kernel: kernel.compile(problem), kernels))
+    launches = {kernel: kernel.load(problem) for kernel in kernels}
+    scratch = torch.zeros(4096, device="cuda").add_(1)
+
+    def measure(m: int) -> Times:
+        x = torch.randn(m, k, device="cuda", dtype=form.dtype)
+        y, expected = x.new_empty(m, n), (x @ dense.T).float()
+        used = weights if m <= 128 else weights[:4]
+
+        def run(launch: Launch) -> None:
+            # In a model, another kernel stands between two layers. In a layer benchmark, none does.
+            for index, weight in enumerate(used):
+                launch(x, weight, None, y)
+                if index % 2:
+                    scratch.add_(1)
+
+        graphs = {}
+        for kernel in hopper.options(problem, m):
+            launches[kernel](x, first, None, y.fill_(math.nan))
+            timing.check(y, expected, f"{kernel} at {m} x {n} x {k}")
+            graphs[kernel] = timing.capture(functools.partial(run, launches[kernel]))
+        sustained = m > hopper.SUSTAINED_TOKENS
+        replays = math.ceil(SUSTAINED_FLOP / (2 * m * n * k * len(used))) if sustained else 2
+        times = timing.interleaved(graphs, 1, replays)
+        return {kernel: time / len(used) for kernel, time in times.items()}
+
+    too_long = range(int(LONGEST_BURST_FLOP / (2 * n * k)), hopper.SUSTAINED_TOKENS)
+    return {(problem, m): measure(m) for m in tokens if m not in too_long}
+
+
+def fit(cases: dict[tuple[Problem, int], Times]) -> dict[str, dict[str, list[float]]]:
+    """Return non-negative weights that minimize each kernel's relative error."""
+    rows = defaultdict(list)
+    for (problem, m), times in cases.items():
+        for kernel, time in times.items():
+            rows[hopper.weights_key(kernel, m)].append(
+                np.array(hopper.terms(kernel, problem, m)) / time
+            )
+    weights: dict[str, dict[str, list[float]]] = defaultdict(dict)
+    for (regime, label), equations in sorted(rows.items()):
+        solution, _ = nnls(np.array(equations), np.ones(len(equations)))
+        weights[regime][label] = [float(f"{weight:.4g}") for weight in solution]
+    return weights
+
+
+def main() -> None:
+    """Measure, fit, save, and print how far the model's choices are from the best."""
+    timing.use_side_stream()
+    shapes = [shape for name, ranks in FITTED for shape in MODELS[name].linears(ranks)]
+    cases = {}
+    for shape in shapes:
+        cases.update(time_options(*shape, BURST_TOKENS))
+    for shape in shapes[:SUSTAINED_SHAPES]:
+        cases.update(time_options(*shape, SUSTAINED_TOKENS))
+    timing.save(hopper.WEIGHTS_FILE, {"weights": fit(cases)})
+    regrets = [times[hopper.choose(*case)] / min(times.values()) for case, times in cases.items()]
+    mean = statistics.geometric_mean(regrets)
+    print(
+        f"{len(regrets)} cases: chosen time / best time is {mean:.3f}, at worst {max(regrets):.2f}"
+    )
+
+
+if __name__ == "__main__":
+    main()

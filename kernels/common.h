@@ -1,0 +1,44 @@
+// Types and layout constants for every kernel. The host defines these macros for each build:
+//   ACT    f16 or bf16: activations, bias and output
+//   SCALE  f16, bf16 or float
+//   GROUP  weights along K that share a scale; at least K when there is one scale per row
+//   ZEROS  1 when zero points are stored, 0 when the zero point is 8
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+// Two values of T that travel together. 16-bit pairs stay in one register, first value lowest.
+template <class T> struct Pair { u32 bits; };
+template <> struct alignas(8) Pair<float> { float first, second; };
+
+struct alignas(16) Words { u32 at[4]; };
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+
+using Act = ACT;
+using Scale = SCALE;
+
+// See vllm_ckq/layouts/fragments.py: a panel is 64 rows, a tile 16 rows, a chunk 64 columns.
+constexpr int PANEL_ROWS = 64, TILE_ROWS = 16, PANEL_TILES = 4, CHUNK_K = 64;
+
+#include "nvidia.h"
+
+DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Scale groups in a row of `chunks` chunks.
+DEVICE int group_count(int chunks) { return (chunks * CHUNK_K - 1) / GROUP + 1; }
+
+// Scale groups that a pipeline step of STEP_K columns touches.
+template <int STEP_K> DEVICE constexpr int groups_in_step() {
+  static_assert(STEP_K % GROUP == 0 || GROUP % STEP_K == 0 || GROUP >= 1 << 30,
+                "a step must hold whole groups or lie inside one");
+  return ceil_div(STEP_K, GROUP);
+}

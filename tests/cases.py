@@ -1,0 +1,41 @@
+"""Random weights, and the measure of a right answer."""
+
+import torch
+
+from vllm_ckq import QuantizedWeight
+
+TOLERANCE = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
+
+
+def random_weight(
+    n, k, group=128, zeros=False, scale_dtype=torch.bfloat16, device="cpu", scale=0.01
+):
+    """Uses every code and zero point, and scales of both signs. A group of None is per channel."""
+    group = group or k
+    groups = (n, -(-k // group))
+
+    def codes(shape):
+        return torch.randint(16, shape, dtype=torch.uint8, device=device)
+
+    signs = torch.randint(2, groups, device=device) * 2 - 1
+    scales = signs * scale * (0.5 + torch.rand(groups, device=device))
+    return QuantizedWeight(
+        codes((n, k)), scales.to(scale_dtype), (1, group), codes(groups) if zeros else None
+    )
+
+
+def exact(weight):
+    """The float64 weight, from its definition and with none of the product's code."""
+    n, k = weight.shape
+    rows = (torch.arange(n) // weight.block[0])[:, None]
+    columns = torch.arange(k) // weight.block[1]
+    zeros = 8 if weight.zeros is None else weight.zeros[rows, columns].double()
+    return (weight.values.double() - zeros) * weight.scales[rows, columns].double()
+
+
+def assert_right(y, x, dense, bias=None):
+    """Each row must be close to the float64 product. A NaN fails."""
+    expected = x.double() @ dense.T + (0 if bias is None else bias.double())
+    assert (y.shape, y.dtype) == (expected.shape, x.dtype)
+    error, size = (y.double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert (error <= TOLERANCE[x.dtype] * size).all(), f"worst row: {(error / size).max():.2e}"

@@ -1,0 +1,273 @@
+"""Real vLLM engines on tiny checkpoints, against an fp32 Transformers model."""
+
+import dataclasses
+import functools
+import hashlib
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.checkpoints import (
+    GPTQMODEL,
+    awq_config,
+    compressed_tensors_config,
+    edit_config,
+    gptq_config,
+)
+from tests.tiny_models import (
+    ON_GPU,
+    Tiny,
+    assert_same_answers,
+    dense_model,
+    edit_tensors,
+    job,
+    run_jobs,
+)
+
+pytestmark = pytest.mark.engine
+
+FP16 = {"dtype": "float16", "scale_dtype": torch.float16}
+PLAIN = Tiny(compressed_tensors_config, 128, True)
+GOOD = {
+    "ct-g128": PLAIN,
+    "ct-g32-zeros-fp16": Tiny(compressed_tensors_config, 32, False, **FP16),
+    "ct-channel-odd-sizes": Tiny(compressed_tensors_config, None, False, intermediate=101),
+    "ct-ignored-layer": Tiny(
+        compressed_tensors_config,
+        64,
+        True,
+        settings={"ignore": ["lm_head", "re:.*down_proj"]},
+        unquantized=("lm_head", "down_proj"),
+    ),
+    "gptq-g128-fp16": Tiny(gptq_config, 128, True, **FP16),
+    "gptq-g64-zeros-fp16-scales": Tiny(
+        gptq_config, 64, False, scale_dtype=torch.float16, settings=GPTQMODEL
+    ),
+    "gptq-v2-channel": Tiny(
+        gptq_config, None, False, **FP16, settings={"checkpoint_format": "gptq_v2"}
+    ),
+    "gptq-head": Tiny(gptq_config, 32, False, **FP16, settings={"lm_head": True}, unquantized=()),
+    "awq-g128-fp16": Tiny(awq_config, 128, False, **FP16),
+    "awq-ragged-group": Tiny(awq_config, 64, False, scale_dtype=torch.float16, intermediate=200),
+}
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def _config(**changes):
+    return functools.partial(edit_config, **changes)
+
+
+def _tensor(name, change):
+    def edit(tensors):
+        changed = change(tensors.pop(name))
+        tensors.update({} if changed is None else {name: changed.contiguous()})
+
+    return functools.partial(edit_tensors, change=edit)
+
+
+W8A16 = compressed_tensors_config(128, True)
+W8A16["config_groups"]["group_0"]["weights"]["num_bits"] = 8
+BAD = {
+    "unquantized": (_config(quantization_config=None), "needs a quantized checkpoint"),
+    "fp8": (_config(quantization_config={"quant_method": "fp8"}), "has quant_method 'fp8'"),
+    "w8a16": (_config(quantization_config=W8A16), "has no W4A16 layer"),
+    "gptq-8-bit": (
+        _config(quantization_config=gptq_config(128, True, bits=8)),
+        "has 8-bit weights",
+    ),
+    "act-order": (_config(quantization_config=gptq_config(128, True, desc_act=True)), "desc_act"),
+    "marlin-file": (
+        _config(quantization_config=gptq_config(128, True, checkpoint_format="marlin")),
+        "not 'marlin'",
+    ),
+    "awq-gemv": (_config(quantization_config=awq_config(128, version="gemv")), "not 'gemv'"),
+    "missing-scale": (
+        _tensor(f"{DOWN}.weight_scale", lambda t: None),
+        f"{DOWN}: weight_scale is missing",
+    ),
+    "missing-shard": (
+        _tensor("model.layers.0.self_attn.k_proj.weight_packed", lambda t: None),
+        "model.layers.0.self_attn.qkv_proj: weight_packed is missing",
+    ),
+    "surplus-scales": (
+        _tensor(f"{DOWN}.weight_scale", lambda t: t.repeat(1, 2)),
+        f"{DOWN}: the checkpoint's weight_scale is torch.bfloat16 [256, 6]",
+    ),
+    "short-weight": (
+        _tensor(f"{DOWN}.weight_packed", lambda t: t[:-1]),
+        f"{DOWN}: the checkpoint's weight_packed is torch.int32 [255, 48]",
+    ),
+    "infinite-scale": (
+        _tensor(f"{DOWN}.weight_scale", lambda t: t / 0),
+        f"{DOWN}: scales hold a NaN or an infinity",
+    ),
+}
+BAD_FLAGS = {
+    "unknown-setting": ({"additional_config": {"ckq": {"speed": 11}}}, "the ckq settings are"),
+    "unknown-backend": (
+        {"additional_config": {"ckq": {"backend": "fast"}}},
+        "backend must be one of",
+    ),
+    "fp32": ({"dtype": "float32"}, "float32 is not supported"),
+}
+
+
+def _digest(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
+
+
+def _quantize_with_the_library(folder):
+    """Returns the model as compressed-tensors itself decodes it."""
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    from vllm_ckq.cli.quantize import save_quantized
+
+    model, copy = dense_model(), dense_model()
+    copy.load_state_dict(model.state_dict())
+    save_quantized(copy.bfloat16(), folder, 64, symmetric=False)
+    stored = load_file(folder / "model.safetensors")
+    for name, layer in model.model.named_modules(prefix="model"):
+        if isinstance(layer, torch.nn.Linear):
+            scales = stored[f"{name}.weight_scale"].float()
+            values = unpack_from_int32(stored[f"{name}.weight_packed"], 4, layer.weight.shape)
+            zeros = unpack_from_int32(
+                stored[f"{name}.weight_zero_point"], 4, scales.shape, packed_dim=0
+            )
+            decoded = (
+                (values.unflatten(1, (-1, 64)) - zeros[..., None]) * scales[..., None]
+            ).flatten(1)
+            assert (decoded - layer.weight).norm() < 0.12 * layer.weight.norm()
+            layer.weight.copy_(decoded)
+    return model
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """Runs these engines in one process, since importing vLLM costs more than any of them."""
+    torch.manual_seed(0)
+    root = tmp_path_factory.mktemp("engines")
+    models = {name: tiny.write(root / name) for name, tiny in GOOD.items()}
+    models["library"] = _quantize_with_the_library(root / "library")
+    jobs = {name: job(root / name) for name in models}
+    models["reload"] = GOOD["gptq-g128-fp16"].write(root / "reload")
+    jobs["reload"] = job(root / "gptq-g128-fp16", reload_from=root / "reload")
+    jobs["dummy"] = job(root / "awq-g128-fp16", load_format="dummy")
+    models["no-flag"] = dense_model()
+    models["no-flag"].save_pretrained(root / "no-flag")
+    jobs["no-flag"] = job(root / "no-flag", quantization=None, dtype="bfloat16")
+    jobs["no-flag-w4a16"] = job(root / "ct-g128", quantization=None)
+    for name, (damage, _) in BAD.items():
+        PLAIN.write(root / name)
+        damage(root / name)
+        jobs[name] = job(root / name)
+    jobs |= {name: job(root / "ct-g128", **flags) for name, (flags, _) in BAD_FLAGS.items()}
+    before = {folder: _digest(folder) for folder in root.iterdir()}
+    results = run_jobs(jobs, root)
+    assert before == {folder: _digest(folder) for folder in before}, "a checkpoint was changed"
+    for name, result in results.items():
+        result |= {"model": models.get(name), "folder": root / name}
+    return results
+
+
+@pytest.mark.parametrize("name", [*GOOD, "library"])
+def test_answers_match_transformers(served, name):
+    tiny = GOOD.get(name, PLAIN)
+    assert_same_answers(served[name], served[name]["model"], tiny.dtype)
+    for layer, method in served[name]["methods"].items():
+        assert method == (
+            "UnquantizedLinearMethod" if layer.endswith(tiny.unquantized) else "CkqLinearMethod"
+        )
+
+
+def test_the_comparison_tells_models_apart(served):
+    with pytest.raises(AssertionError):
+        assert_same_answers(served["gptq-g128-fp16"], served["reload"]["model"])
+
+
+@pytest.mark.parametrize(
+    "name", ["ct-g128", "ct-g32-zeros-fp16", "gptq-g128-fp16", "awq-g128-fp16"]
+)
+def test_one_copy_of_each_weight_stays(served, name):
+    tensors = load_file(served[name]["folder"] / "model.safetensors")
+    stored = sum(tensor.nbytes for key, tensor in tensors.items() if "_proj." in key)
+    assert served[name]["bytes"] <= 1.05 * stored
+
+
+def test_the_log_names_our_kernels(served):
+    log = served["ct-g128"]["log"]
+    assert "ckq serves model.layers.*.self_attn.qkv_proj [512 x 256, group 128, symmetric]" in log
+    assert ("with reference" in log) != ON_GPU
+    assert "CkqLinearMethod" in log
+    assert "WNA16" not in log
+
+
+def test_reloaded_weights_serve_from_the_same_addresses(served):
+    assert_same_answers(served["reload"], served["reload"]["model"], "float16")
+    assert served["reload"]["addresses_kept"]
+
+
+def test_dummy_weights_load(served):
+    assert all(
+        torch.tensor(logprobs).isfinite().all() for _, logprobs in served["dummy"]["answers"]
+    )
+
+
+def test_nothing_changes_without_the_flag(served):
+    assert_same_answers(served["no-flag"], served["no-flag"]["model"])
+    # Stock vLLM has no W4A16 kernel on our CPU platform, so there it fails by itself.
+    stock = served["no-flag-w4a16"]
+    assert "quantization=compressed-tensors" in stock["log"]
+    assert "Ckq" not in stock["log"]
+    if ON_GPU:
+        assert_same_answers(stock, served["ct-g128"]["model"])
+
+
+@pytest.mark.parametrize("name", [*BAD, *BAD_FLAGS])
+def test_bad_input_stops_with_its_cause(served, name):
+    assert (BAD | BAD_FLAGS)[name][1] in served[name].get("error", "it loaded")
+
+
+def test_default_compilation(tmp_path):
+    """That is torch.compile, with CUDA graphs on a GPU."""
+    tiny = GOOD["gptq-g64-zeros-fp16-scales"]
+    model = tiny.write(tmp_path / "model")
+    # Inductor's CPU code needs a C++ compiler, which a fresh machine lacks.
+    flags = (
+        {} if ON_GPU else {"compilation_config": {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}}
+    )
+    result = run_jobs({"compiled": job(tmp_path / "model", enforce_eager=False, **flags)}, tmp_path)
+    assert_same_answers(result["compiled"], model)
+    assert not ON_GPU or "Graph capturing finished" in result["compiled"]["log"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+def test_two_ranks_that_share_a_group(tmp_path):
+    model = dataclasses.replace(PLAIN, symmetric=False).write(tmp_path / "model")
+    result = run_jobs({"tp": job(tmp_path / "model", tensor_parallel_size=2)}, tmp_path)
+    assert_same_answers(result["tp"], model)
+
+
+@pytest.mark.gpu
+def test_an_8_bit_layer_stays_with_stock_code(tmp_path):
+    rule = {"+:.*down_proj": {"bits": 8}}
+    model = Tiny(gptq_config, 128, True, **FP16, settings={"dynamic": rule}).write(
+        tmp_path / "model"
+    )
+
+    def widen(tensors):
+        """Code q with zero point 8 is the byte q + 120 with zero point 128."""
+        for name in [name for name in tensors if name.endswith("down_proj.qweight")]:
+            words = tensors[name].T
+            codes = torch.stack([words >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(1)
+            tensors[name] = (
+                (codes + 120).to(torch.uint8).contiguous().view(torch.int32).T.contiguous()
+            )
+            zeros = name.replace("qweight", "qzeros")
+            tensors[zeros] = torch.full_like(tensors[zeros].repeat(1, 2), 0x7F7F7F7F)
+
+    edit_tensors(tmp_path / "model", widen)
+    result = run_jobs({"mixed": job(tmp_path / "model")}, tmp_path)["mixed"]
+    assert_same_answers(result, model, "float16")
+    assert result["methods"][DOWN] == "AutoGPTQLinearMethod"
+    assert result["methods"]["model.layers.1.mlp.gate_up_proj"] == "CkqLinearMethod"

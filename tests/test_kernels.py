@@ -1,0 +1,128 @@
+"""Each shipped kernel by itself, whether or not the choosing rule would pick it."""
+
+import dataclasses
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.cases import assert_right, exact, random_weight
+from vllm_ckq import preshuffle
+from vllm_ckq.backends.base import Problem, Target
+from vllm_ckq.backends.hip.decode import Decode
+from vllm_ckq.backends.hip.wgmma import Wgmma
+from vllm_ckq.layouts.fragments import stored_group
+from vllm_ckq.ops import hopper
+from vllm_ckq.ops.choice import choose
+from vllm_ckq.ops.plan import kernel_table
+
+BF16, FP16 = torch.bfloat16, torch.float16
+HOPPER_KERNELS = hopper.DECODE_KERNELS + hopper.WGMMA_KERNELS
+AMD = [
+    f"gfx{name}"
+    for name in (1030, 1100, 1101, 1103, 1150, 1151, 1170, 1200, 1201, 1250, "90a", 942, 950)
+]
+
+
+def problem_for(arch, dtype=BF16, scale_dtype=BF16, zeros=False, group=128, n=4096, k=4096):
+    return Problem(Target(arch, 132), dtype, scale_dtype, zeros, stored_group(group, k), n, k)
+
+
+def dump(binary, flag, folder):
+    (path := folder / "kernel.cubin").write_bytes(binary)
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, path], text=True)
+
+
+@pytest.mark.parametrize("kernel", HOPPER_KERNELS, ids=repr)
+def test_hopper_kernels_neither_spill_nor_serialize(kernel, tmp_path):
+    binary = kernel.compile(problem_for("sm90"))
+    assert "STACK:0 " in dump(binary, "-res-usage", tmp_path)
+    if isinstance(kernel, Wgmma):
+        # When ptxas cannot prove the pipeline safe, it silently waits after every instruction.
+        products = re.findall(r"HGMMA.*", dump(binary, "-sass", tmp_path))
+        assert 0 < sum("gsb0" in line for line in products) <= len(products) / 2
+
+
+@pytest.mark.parametrize(
+    "form",
+    [(FP16, FP16, True, 32), (BF16, FP16, True, 64), (FP16, torch.float32, True, 16)],
+    ids=str,
+)
+def test_hopper_kernels_build_for_other_formats(form):
+    problem = problem_for("sm90", *form, k=3072)
+    with ThreadPoolExecutor() as pool:
+        binaries = pool.map(lambda kernel: kernel.compile(problem), HOPPER_KERNELS)
+    assert all(binary.startswith(b"\x7fELF") for binary in binaries)
+
+
+@pytest.mark.parametrize("arch", ["sm75", "sm80", "sm89", "sm100", "sm120", *AMD])
+def test_every_architecture_gets_kernels_that_build(arch):
+    dtype = FP16 if arch == "sm75" else BF16
+    problem = problem_for(arch, dtype, FP16, zeros=True)
+    for _, kernel in kernel_table(problem, "auto"):
+        built = kernel.compile(problem)
+        if not isinstance(kernel, Decode):
+            assert built.metadata.shared <= (99 if problem.target.sm >= 80 else 64) * 1024
+            built = built.kernel
+        assert built.startswith(b"\x7fELF")
+
+
+def test_an_unknown_gpu_gets_the_portable_kernel():
+    assert {kernel.name for _, kernel in kernel_table(problem_for("gfx9999"), "auto")} == {"triton"}
+
+
+@given(
+    arch=st.sampled_from(["sm80", "sm90"]),
+    m=st.integers(1, 40) | st.integers(1, 40000),
+    n=st.integers(1, 8000).map(lambda n: 8 * n) | st.integers(1, 999),
+    k=st.integers(1, 30000),
+    group=st.sampled_from([32, 96, 128, 192, 10**6]),
+)
+def test_the_chosen_kernel_can_do_the_job(arch, m, n, k, group):
+    problem = problem_for(arch, group=group, n=n, k=k)
+    kernel = choose(problem, "auto", m)
+    if isinstance(kernel, Decode):
+        assert m <= kernel.tokens
+    if isinstance(kernel, Wgmma):
+        assert (arch, n % 8) == ("sm90", 0)
+        assert kernel.splits <= problem.chunks // problem.step_chunks(kernel.chunks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", HOPPER_KERNELS, ids=repr)
+@pytest.mark.parametrize(("dtype", "group", "zeros"), [(BF16, 128, False), (FP16, 32, True)])
+@pytest.mark.parametrize("k", [64, 2880, 8192], ids=["one-step", "odd-steps", "many-laps"])
+def test_each_hopper_kernel_is_right_and_repeats(kernel, dtype, group, zeros, k):
+    if Target.of(torch.device("cuda")).sm != 90:
+        pytest.skip("needs Hopper")
+    if isinstance(kernel, Decode):
+        runs = [(kernel, kernel.tokens), (kernel, kernel.tokens - 1)]
+    else:  # The first has more tiles than the GPU holds at once; the last tile is always ragged.
+        runs = [(kernel, 40 * kernel.tokens - 3)]
+        runs += [
+            (dataclasses.replace(kernel, splits=s), kernel.tokens + 5)
+            for s in (2, 3, 8)
+            if kernel.sharers == 1
+        ]
+    weight = random_weight(1096, k, group, zeros, dtype, "cuda")
+    shuffled, dense, bias = (
+        preshuffle(weight),
+        exact(weight),
+        torch.randn(1096, device="cuda").to(dtype),
+    )
+    for version, m in runs:
+        launch, x = (
+            version.load(Problem.of(shuffled, dtype)),
+            torch.randn(m, k, device="cuda").to(dtype),
+        )
+        ys = x.new_full((10, m + 1, 1096), torch.nan)
+        for y in ys:
+            launch(x, shuffled, bias, y[:m])
+        assert_right(ys[0, :m], x, dense, bias)
+        assert (ys[:, :m] == ys[0, :m]).all()
+        assert ys[:, m].isnan().all(), "it wrote past the last token"

@@ -1,0 +1,1 @@
+"""Kernels that multiply by a preshuffled weight: plain torch, Triton and C++."""

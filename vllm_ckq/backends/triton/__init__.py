@@ -1,0 +1,1 @@
+"""Portable kernels, for any GPU that Triton supports."""

@@ -1,0 +1,5 @@
+"""One small module per checkpoint format. Each gives a `Scheme`, which reads a layer."""
+
+from vllm_ckq.formats.scheme import Part, Scheme
+
+__all__ = ["Part", "Scheme"]

@@ -1,0 +1,1 @@
+"""The torch operators, and the choice of kernel behind them."""

@@ -1,0 +1,138 @@
+"""Kernel choice on Hopper, by a model of each kernel's time.
+
+The time is linear in a few terms that follow from the shape: see `terms`. `bench/tune.py` fits each
+kernel's weights, so no shape has an entry of its own.
+"""
+
+import functools
+import json
+import operator
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_ckq.backends.base import Problem
+from vllm_ckq.backends.hip.decode import Decode
+from vllm_ckq.backends.hip.wgmma import Wgmma
+
+WEIGHTS_FILE = Path(__file__).with_name("hopper.json")
+
+SUSTAINED_TOKENS = 2048
+"""Above this, layers run long enough to hit the power limit, which changes the ranking."""
+
+# tokens, tiles, warps, depth, chunks, blocks
+DECODE_KERNELS = (
+    Decode(2, 1, 16, 1, 4, 2),
+    Decode(2, 2, 16, 1, 2, 2),
+    Decode(2, 2, 8, 1, 2, 4),
+    Decode(2, 4, 8, 1, 1, 3),
+    Decode(4, 1, 16, 1, 4, 2),
+    Decode(4, 2, 16, 1, 2, 2),
+    Decode(4, 2, 8, 1, 2, 4),
+    Decode(8, 2, 16, 1, 2, 2),
+    Decode(8, 2, 16, 1, 4, 1),
+    Decode(8, 2, 8, 1, 2, 4),
+    Decode(16, 2, 8, 1, 2, 2),
+    Decode(16, 2, 16, 2, 2, 1),
+)
+# tokens, warpgroups, own panels, chunks, blocks
+WGMMA_KERNELS = (
+    Wgmma(16, 1, 1, 4, 4),
+    Wgmma(16, 2, 1, 4, 2),
+    Wgmma(16, 3, 1, 4, 2),
+    Wgmma(32, 1, 1, 4, 2),
+    Wgmma(32, 3, 1, 4, 1),
+    Wgmma(64, 1, 1, 2, 2),
+    Wgmma(64, 2, 1, 4, 1),
+    Wgmma(64, 3, 1, 4, 1),
+    Wgmma(96, 2, 1, 2, 1),
+    Wgmma(96, 3, 1, 2, 1),
+    Wgmma(128, 1, 1, 2, 1),
+    Wgmma(128, 2, 1, 2, 1),
+    Wgmma(128, 3, 1, 2, 1),
+    Wgmma(128, 2, 2, 2, 1),
+    Wgmma(192, 2, 1, 1, 1),
+    Wgmma(192, 3, 1, 1, 1),
+    Wgmma(256, 2, 1, 1, 1, sharers=2),
+)
+# A cluster must lie inside one group of 16 or 18 multiprocessors, so larger ones leave some idle.
+_USABLE_SHARE = {1: 1.0, 2: 1.0, 3: 0.91, 4: 0.91, 6: 0.78, 8: 0.91}
+
+HopperKernel = Decode | Wgmma
+
+
+def _tiles(kernel: Wgmma, problem: Problem, m: int) -> int:
+    feature_tiles = -(-problem.n // (kernel.features * kernel.sharers)) * kernel.sharers
+    return feature_tiles * -(-m // kernel.tokens)
+
+
+def _usable_processors(kernel: Wgmma, problem: Problem) -> int:
+    share = _USABLE_SHARE[kernel.splits]
+    return max(
+        1, int(problem.target.processors * (share if kernel.blocks == 1 else max(share, 0.91)))
+    )
+
+
+@functools.cache
+def _split_versions(kernel: Wgmma) -> tuple[Wgmma, ...]:
+    return tuple(replace(kernel, splits=s) for s in _USABLE_SHARE if s > 1 and kernel.sharers == 1)
+
+
+def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
+    """Yield the kernels that are worth considering for `m` tokens."""
+    fitting = min((kernel.tokens for kernel in DECODE_KERNELS if kernel.tokens >= m), default=0)
+    yield from (kernel for kernel in DECODE_KERNELS if kernel.tokens == fitting)
+    narrowest = 128 if m > SUSTAINED_TOKENS else min(m / 4, 96) if m > 16 else 16
+    for kernel in WGMMA_KERNELS:
+        if m <= 4 or not narrowest <= kernel.tokens <= max(16, 1.5 * m) or kernel.tokens == 16 < m:
+            continue
+        yield kernel
+        steps = problem.chunks // problem.step_chunks(kernel.chunks)
+        for split in _split_versions(kernel) if m <= SUSTAINED_TOKENS else ():
+            room = (
+                _usable_processors(split, problem) * split.blocks * (2 if split.splits == 2 else 1)
+            )
+            if 2 * split.splits <= steps and _tiles(split, problem, m) * split.splits <= room:
+                yield split
+
+
+def terms(kernel: HopperKernel, problem: Problem, m: int) -> tuple[float, ...]:
+    """Return what the kernel's time is linear in."""
+    step = problem.step_chunks(kernel.chunks)
+    if isinstance(kernel, Decode):
+        blocks, processors = -(-problem.n // kernel.features), problem.target.processors
+        splits, ways = 1, kernel.warps
+    else:
+        blocks = _tiles(kernel, problem, m) * kernel.splits
+        processors, splits, ways = _usable_processors(kernel, problem), kernel.splits, kernel.splits
+    load = -(-blocks // processors)  # blocks on the busiest multiprocessor
+    waves = -(-load // kernel.blocks)
+    chain = -(-problem.chunks // (step * ways)) * step  # chunks that follow one another in a warp
+    mean_work = blocks / problem.target.processors * problem.chunks / ways
+    megabytes = problem.n * problem.k / 2e6
+    return 1, load, load * chain, waves * chain, mean_work, megabytes, splits > 1, splits - 1
+
+
+def weights_key(kernel: HopperKernel, m: int) -> tuple[str, str]:
+    """Return where the kernel's weights for `m` tokens stand in the file."""
+    return "sustained" if m > SUSTAINED_TOKENS else "burst", _label(kernel)
+
+
+@functools.cache
+def _label(kernel: HopperKernel) -> str:
+    return repr(replace(kernel, splits=1) if isinstance(kernel, Wgmma) else kernel)
+
+
+@functools.cache
+def _weights() -> dict[str, dict[str, list[float]]]:
+    return dict(json.loads(WEIGHTS_FILE.read_bytes())["weights"])
+
+
+def choose(problem: Problem, m: int) -> HopperKernel:
+    """Return the kernel with the least predicted time."""
+
+    def microseconds(kernel: HopperKernel) -> float:
+        regime, label = weights_key(kernel, m)
+        return float(sum(map(operator.mul, _weights()[regime][label], terms(kernel, problem, m))))
+
+    return min(options(problem, m), key=microseconds)

@@ -1,0 +1,25 @@
+"""Runs vLLM's GPU wheel on a CPU, slowly, for tests and the demo. `CKQ_CPU=1` turns it on."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class TorchCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform with plain torch in place of the C++ kernels that the wheel lacks."""
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The GPU wheel has no CPU library to import."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        """Select the worker, and torch's own version of each custom operator."""
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_ckq.plugin.cpu_worker.TorchCpuWorker"
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        super().check_and_update_config(vllm_config)

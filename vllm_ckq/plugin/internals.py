@@ -1,0 +1,68 @@
+"""Every internal vLLM name that the quantization plugin uses. A vLLM upgrade starts here."""
+
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig, AutoGPTQLinearMethod
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    QuantizeMethodBase,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.linear import (
+    get_linear_transform_schemes,
+)
+from vllm.model_executor.layers.quantization.utils.gptq_utils import (
+    get_dynamic_override,
+    get_linear_quant_method,
+    is_moe_layer_gptq_quantized,
+)
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.parameter import (
+    BasevLLMParameter,
+    ChannelQuantScaleParameter,
+    ModelWeightParameter,
+    PackedColumnParameter,
+    PackedvLLMParameter,
+)
+from vllm.model_executor.utils import replace_parameter
+from vllm.scalar_type import scalar_types
+
+__all__ = [
+    "AutoAWQConfig",
+    "AutoGPTQConfig",
+    "AutoGPTQLinearMethod",
+    "BasevLLMParameter",
+    "ChannelQuantScaleParameter",
+    "CompressedTensorsConfig",
+    "LinearBase",
+    "LinearMethodBase",
+    "ModelWeightParameter",
+    "PackedColumnParameter",
+    "PackedvLLMParameter",
+    "ParallelLMHead",
+    "QuantizationConfig",
+    "QuantizeMethodBase",
+    "RoutedExperts",
+    "envs",
+    "get_current_vllm_config",
+    "get_dynamic_override",
+    "get_linear_quant_method",
+    "get_linear_transform_schemes",
+    "init_logger",
+    "is_layer_skipped",
+    "is_moe_layer_gptq_quantized",
+    "register_weight_loader_v2_supported_method",
+    "replace_parameter",
+    "scalar_types",
+]

@@ -1,0 +1,27 @@
+"""Settings from `--additional-config '{"ckq": {...}}'`."""
+
+from dataclasses import dataclass, fields
+
+from vllm_ckq.layouts import LAYOUT_VERSION
+from vllm_ckq.ops.choice import check_backend
+from vllm_ckq.plugin.internals import get_current_vllm_config
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See docs/serving.md."""
+
+    backend: str = "auto"
+
+
+def current_settings() -> Settings:
+    """Return the settings of the model being built."""
+    additional = get_current_vllm_config().additional_config
+    # vLLM hashes this dictionary into the key of its compile cache, whose graphs hold shapes.
+    additional["ckq_layout"] = LAYOUT_VERSION
+    given, known = additional.get("ckq", {}), [field.name for field in fields(Settings)]
+    if not isinstance(given, dict) or not set(given) <= set(known):
+        raise ValueError(f"the ckq settings are {known}, but --additional-config has {given!r}")
+    settings = Settings(**given)
+    check_backend(settings.backend)
+    return settings

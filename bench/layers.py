@@ -16,16 +16,22 @@ from bench.models import MODELS, Format, stored_tensors
 from bench.sides import Layer
 from vllm_ckq import QuantizedWeight
 
-_TURN_MICROSECONDS, _ROUNDS, _HOST_CALLS = 20_000, 5, 200
+_ROUNDS, _HOST_CALLS = 3, 200
+_LIGHT_TOKENS, _LIGHT_MILLISECONDS = 32, 20  # These stay under the power limit.
 _PEER_TOLERANCE = 2e-2  # Some peers round their partial sums to 16 bits.
 
 
 def hardware_limits(dtype: torch.dtype) -> dict[str, float]:
     """Measure the bandwidth of a large copy, and the rate of a large dense product."""
-    source, target = torch.empty(2, 2**31, dtype=torch.uint8, device="cuda").random_()
+    source, target = torch.randn(2, 2**29, device="cuda")
     a, b, c = torch.randn(3, 8192, 8192, dtype=dtype, device="cuda")
-    torch.mm(a, b.T, out=c)
-    work = {"copy": lambda: target.copy_(source), "product": lambda: torch.mm(a, b.T, out=c)}
+    # In a graph, copy_ would go to the copy engine, which is slower than a kernel.
+    work = {
+        "copy": lambda: torch.neg(source, out=target),
+        "product": lambda: torch.mm(a, b.T, out=c),
+    }
+    for run in work.values():
+        run()
     times = timing.interleaved({name: timing.capture(run) for name, run in work.items()}, 3, 2)
     return {
         "bytes_per_us": 2 * source.nbytes / times["copy"],
@@ -48,7 +54,6 @@ def time_sides(
     dense: Sequence[Tensor],
     m: int,
     dtype: torch.dtype,
-    least: float,
 ) -> dict[str, float]:
     """Return each side's microseconds per decoder layer, after checking what its graph computes."""
     inputs = [torch.randn(m, matrix.shape[1], device="cuda", dtype=dtype) for matrix in dense]
@@ -64,9 +69,8 @@ def time_sides(
         run(side)
         graphs[side] = timing.capture(functools.partial(run, side))
     copies = len(next(iter(built.values()))) // len(inputs)
-    times = timing.interleaved(
-        graphs, _ROUNDS, math.ceil(_TURN_MICROSECONDS / (least * copies * 1.5))
-    )
+    turn = _LIGHT_MILLISECONDS if m <= _LIGHT_TOKENS else timing.SETTLED_MILLISECONDS
+    times = timing.interleaved(graphs, _ROUNDS, turn)
     for side in built:
         tolerance = _PEER_TOLERANCE if side in sides.PEERS else timing.TOLERANCE
         for index, y in outputs[side].items():
@@ -123,7 +127,7 @@ def main() -> None:
     print("tokens", *(f"{side:>10}" for side in (*built, "floor")), " best peer / ckq")
     for m in options.tokens:
         least = floor(weights, m, limits)
-        times = time_sides(built, dense, m, form.dtype, least) | {"floor": least}
+        times = time_sides(built, dense, m, form.dtype) | {"floor": least}
         best_peer = min((times[side] for side in built if side in sides.PEERS), default=math.nan)
         ratio = best_peer / times.get("ckq", math.nan)
         print(f"{m:6}", *(f"{time:10.1f}" for time in times.values()), f"{ratio:8.2f}", flush=True)

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from torch import Tensor
 Key = TypeVar("Key")
 
 TOLERANCE = 5e-3
+SETTLED_MILLISECONDS = 250
+"""The turn after which the clock reflects one kernel's own power draw."""
 UNCACHED_BYTES = 200 * 2**20
 """Weights that one timed pass reads at least, to outgrow any L2."""
 
@@ -31,27 +34,34 @@ def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def interleaved(
-    graphs: Mapping[Key, torch.cuda.CUDAGraph], rounds: int, replays: int
-) -> dict[Key, float]:
-    """Return each graph's median microseconds. The graphs take turns of `replays` timed replays.
+def _mark_after(graph: torch.cuda.CUDAGraph, replays: int) -> torch.cuda.Event:
+    for _ in range(replays):
+        graph.replay()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
-    A turn starts with as many untimed replays, so that the clock settles to that graph's power.
+
+def interleaved(
+    graphs: Mapping[Key, torch.cuda.CUDAGraph], rounds: int, milliseconds: float
+) -> dict[Key, float]:
+    """Return each graph's median microseconds, over turns that come in a new order each round.
+
+    A turn times `milliseconds` of replays, after as many untimed ones. The power limiter remembers
+    the last few hundred milliseconds, so in shorter turns a heavy graph inherits the clock of the
+    one before it: the same kernel then differs by 20%.
     """
-    turns: dict[Key, list[list[torch.cuda.Event]]] = {key: [] for key in graphs}
-    for _ in range(rounds):
-        for key, graph in graphs.items():
-            events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            for event in events:
-                for _ in range(replays):
-                    graph.replay()
-                event.record()
-            turns[key].append(events)
-    torch.cuda.synchronize()
-    return {
-        key: statistics.median(start.elapsed_time(end) for start, end in events) * 1e3 / replays
-        for key, events in turns.items()
-    }
+
+    def turns(order: list[Key], replays: Mapping[Key, int]) -> dict[Key, float]:
+        marks = {key: [_mark_after(graphs[key], replays[key]) for _ in range(2)] for key in order}
+        torch.cuda.synchronize()
+        return {key: start.elapsed_time(end) / replays[key] for key, (start, end) in marks.items()}
+
+    keys, shuffler = list(graphs), random.Random(0)
+    rough = turns(keys, dict.fromkeys(keys, 1))
+    replays = {key: max(2, round(milliseconds / time)) for key, time in rough.items()}
+    times = [turns(shuffler.sample(keys, len(keys)), replays) for _ in range(rounds)]
+    return {key: statistics.median(turn[key] for turn in times) * 1e3 for key in keys}
 
 
 def worst_row_error(y: Tensor, expected: Tensor) -> float:

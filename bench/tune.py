@@ -1,4 +1,4 @@
-"""Fit the Hopper cost model, and write it into the package. It takes about half a minute.
+"""Fit the Hopper cost model, and write it into the package. It takes about a minute.
 
 Run it after any change to a Hopper kernel or to the list in `vllm_ckq/ops/hopper.py`.
 """
@@ -31,7 +31,7 @@ FITTED = [
 ]
 BURST_TOKENS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536)
 SUSTAINED_SHAPES, SUSTAINED_TOKENS = 6, (2500, 4096)
-LONGEST_BURST_FLOP, SUSTAINED_FLOP = 2.2e11, 3e13
+LONGEST_BURST_FLOP = 2.2e11
 
 Times = dict[hopper.HopperKernel, float]
 
@@ -68,8 +68,9 @@ def time_options(n: int, k: int, tokens: tuple[int, ...]) -> dict[tuple[Problem,
             timing.check(y, expected, f"{kernel} at {m} x {n} x {k}")
             graphs[kernel] = timing.capture(functools.partial(run, launches[kernel]))
         sustained = m > hopper.SUSTAINED_TOKENS
-        replays = math.ceil(SUSTAINED_FLOP / (2 * m * n * k * len(used))) if sustained else 2
-        times = timing.interleaved(graphs, 1, replays)
+        times = timing.interleaved(
+            graphs, *((1, timing.SETTLED_MILLISECONDS) if sustained else (3, 0))
+        )
         return {kernel: time / len(used) for kernel, time in times.items()}
 
     too_long = range(int(LONGEST_BURST_FLOP / (2 * n * k)), hopper.SUSTAINED_TOKENS)

@@ -121,9 +121,10 @@ template <int PENDING> DEVICE void wait_for_mma_batches() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 
-// Starts sum[64 rows x TOKENS] += weights[64 x 16 k] * x[16 k x TOKENS]. The instruction lists every
-// register of `sum`, so the host spells it out as WGMMA_TEXT and WGMMA_SUMS.
-DEVICE void start_mma(float (&sum)[TOKENS / 2], const Words& weights, u64 x) {
+// Starts sum[64 rows x TOKENS] = weights[64 x 16 k] * x[16 k x TOKENS] + (add ? sum : 0). The
+// instruction lists every register of `sum`, so the host spells it out as WGMMA_TEXT and WGMMA_SUMS.
+DEVICE void start_mma(float (&sum)[TOKENS / 2], const Words& weights, u64 x, bool add) {
   asm volatile(WGMMA_TEXT : WGMMA_SUMS
-               : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]), "l"(x));
+               : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]), "l"(x),
+                 "r"(u32(add)));
 }

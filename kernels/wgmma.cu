@@ -20,8 +20,12 @@ constexpr int STEP_K = CHUNKS * CHUNK_K, STEP_GROUPS = groups_in_step<STEP_K>();
 constexpr int STEP_WORDS = STEP_K / 16, GROUP_WORDS = STEP_WORDS / STEP_GROUPS;
 constexpr int PAIRS = PANEL_ROWS / 2, MAX_SPLITS = 8;
 
-// Fragments are dequantized in batches, one batch while the matrix unit works on the other.
+// Fragments are dequantized in batches, one while the matrix unit works on the other. The host turns
+// OVERLAP off if the assembler mishandles that: see vllm_ckq/backends/hazards.py.
 constexpr int BATCH = 2;
+
+// With few tokens, dequantizing is the limit, and a group's sums are fewer to scale than its weights.
+constexpr bool SCALE_SUMS = TOKENS <= 32 && GROUP_WORDS >= 8;
 
 // Large tiles need the registers that a whole loader warpgroup can hand over.
 constexpr bool LARGE = THREADS % WARPGROUP == 0;
@@ -161,8 +165,16 @@ DEVICE void release(Barrier& emptied, u32 lane) {
   if (lane < SHARERS) SHARERS == 1 ? emptied.arrive() : emptied.arrive_at(lane);
 }
 
+DEVICE void pin(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
+}
+
 DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Cursor& at, Place place) {
+  const u32 thread = place.warp % 4 * LANES + place.lane;
   u32 previous = 0;
+  Sums unscaled = {};
+  pin(sums);
 #pragma unroll 1
   for (u32 step = work.first_step; step < work.end_step; ++step, previous = at.stage, at.advance()) {
     const Weights& from = memory.weights[at.stage];
@@ -176,8 +188,8 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Curs
       Words fragments[BATCH][OWN_PANELS];
 #pragma unroll
       for (int i = 0; i < BATCH * OWN_PANELS; ++i) {
-        const int word = first + i / OWN_PANELS, own = i % OWN_PANELS, panel = place.panel(own);
-        const int chunk = word / 4, thread = place.warp % 4 * LANES + place.lane;
+        const int word = first + i / OWN_PANELS, chunk = word / 4, own = i % OWN_PANELS;
+        const int panel = place.panel(own);
         if (word == 0) words[0][own] = from.words[panel][0][thread];
         if (word % 4 == 0 && chunk + 1 < CHUNKS) words[chunk + 1][own] = from.words[panel][chunk + 1][thread];
         if (word % GROUP_WORDS == 0) {
@@ -187,23 +199,41 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Curs
 #endif
         }
         Words& fragment = fragments[i / OWN_PANELS][own];
-        fragment = scale[own](center[own](words[chunk][own].at[word % 4]));
+        fragment = center[own](words[chunk][own].at[word % 4]);
+        if (!SCALE_SUMS) fragment = scale[own](fragment);
 #pragma unroll
         for (u32& pair : fragment.at) pin(pair);
       }
       open_mma_batch();
 #pragma unroll
       for (int i = 0; i < BATCH * OWN_PANELS; ++i) {
-        const int word = first + i / OWN_PANELS, bytes = word / 4 * sizeof(TokenRows) + word % 4 * 32;
-        start_mma(sums[i % OWN_PANELS], fragments[i / OWN_PANELS][i % OWN_PANELS], x + bytes / 16);
+        const int word = first + i / OWN_PANELS, own = i % OWN_PANELS;
+        const int bytes = word / 4 * sizeof(TokenRows) + word % 4 * 32;
+        start_mma(SCALE_SUMS ? unscaled[own] : sums[own], fragments[i / OWN_PANELS][own], x + bytes / 16,
+                  !SCALE_SUMS || word % GROUP_WORDS);
       }
       close_mma_batch();
-      wait_for_mma_batches<1>();
-      if (first == 0 && step != work.first_step) release(memory.emptied[previous], place.lane);
+      if (SCALE_SUMS && (first + BATCH) % GROUP_WORDS == 0) {
+        wait_for_mma_batches<0>();
+        pin(unscaled);
+#pragma unroll
+        for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) {
+          const int own = i / (TOKENS / 2), j = i % (TOKENS / 2);
+          sums[own][j] += unscaled[own][j] * (j % 4 < 2 ? scale[own].wide.first : scale[own].wide.second);
+        }
+        pin(sums);
+      } else {
+        wait_for_mma_batches<OVERLAP>();
+      }
+      if (!SCALE_SUMS && first == 0 && step != work.first_step) release(memory.emptied[previous], place.lane);
     }
+    if (SCALE_SUMS) release(memory.emptied[at.stage], place.lane);
   }
-  wait_for_mma_batches<0>();
-  release(memory.emptied[previous], place.lane);
+  if (!SCALE_SUMS) {
+    wait_for_mma_batches<0>();
+    release(memory.emptied[previous], place.lane);
+    pin(sums);
+  }
 }
 
 DEVICE Pair<float> bias_of(const Problem& p, u32 pair) {
@@ -285,11 +315,7 @@ DEVICE void compute(Memory& memory, const Problem& p, const TensorMap& y, Schedu
   }
   for (Cursor at; work.next_tile();) {
     Sums sums = {};
-#pragma unroll
-    for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
     multiply_tile(sums, memory, work, at, place);
-#pragma unroll
-    for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
     wait_for_inputs();
     if (SHARERS == 1 && p.splits > 1) return gather_tile(sums, memory, p, work, place);
     store_tile(sums, memory, p, y, work, place);

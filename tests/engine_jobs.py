@@ -61,7 +61,7 @@ def run(arguments, reload_from):
 
 
 def main(path):
-    from vllm.distributed import cleanup_dist_env_and_memory
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
     results = {}
     for name, job in json.loads(path.read_text()).items():
@@ -71,7 +71,8 @@ def main(path):
         except Exception as error:
             traceback.print_exc()
             results[name] = {"error": str(error)}
-        cleanup_dist_env_and_memory()
+        destroy_model_parallel()
+        destroy_distributed_environment()
     path.with_name("results.json").write_text(json.dumps(results))
 
 

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from tests.cases import assert_right, exact, random_weight
 from vllm_ckq import preshuffle
 from vllm_ckq.backends.base import Problem, Target
+from vllm_ckq.backends.hazards import find_in_listing, overwritten_operands
+from vllm_ckq.backends.hip import wgmma
 from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.hip.wgmma import Wgmma
 from vllm_ckq.layouts.fragments import stored_group
@@ -46,6 +48,43 @@ def test_hopper_kernels_neither_spill_nor_serialize(kernel, tmp_path):
         # When ptxas cannot prove the pipeline safe, it silently waits after every instruction.
         products = re.findall(r"HGMMA.*", dump(binary, "-sass", tmp_path))
         assert 0 < sum("gsb0" in line for line in products) <= len(products) / 2
+        assert "DEPBAR.LE gsb0, 0x1" in dump(binary, "-sass", tmp_path)
+
+
+LOOP = """
+.L_x_0:
+    /*0000*/    {first} ;
+    /*0010*/    HGMMA.64x16x16.F32.BF16 R24, R40, gdesc[UR4], R24, gsb0 ;
+    /*0020*/    WARPGROUP.DEPBAR.LE gsb0, {pending} ;
+    /*0030*/    @P0 BRA `(.L_x_0) ;
+    /*0040*/    EXIT ;
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "pending", "hazard"),
+    [
+        ("FMUL R43, R1, R2", "0x1", True),
+        ("LDS.128 R38, [R2]", "0x1", True),
+        ("FMUL R43, R1, R2", "0x0", False),
+        ("FMUL R44, R40, R41", "0x1", False),
+    ],
+)
+def test_an_operand_overwritten_around_a_loop_is_found(first, pending, hazard):
+    assert find_in_listing(LOOP.format(first=first, pending=pending)) == [first] * hazard
+
+
+def test_a_miscompiled_kernel_is_rebuilt_without_overlap(monkeypatch, tmp_path):
+    monkeypatch.setattr(wgmma, "_is_sound", lambda binary: False)
+    binary = hopper.WGMMA_KERNELS[-1].compile(problem_for("sm90"))
+    assert "DEPBAR.LE gsb0, 0x1" not in dump(binary, "-sass", tmp_path)
+
+
+@pytest.mark.parametrize("form", [(BF16, BF16, False, 128), (FP16, BF16, True, 32)], ids=str)
+def test_triton_on_hopper_overwrites_no_operand(form):
+    problem = problem_for("sm90", *form)
+    for _, kernel in kernel_table(problem, "triton"):
+        assert overwritten_operands(kernel.compile(problem).kernel) == []
 
 
 @pytest.mark.parametrize(
@@ -79,7 +118,7 @@ def test_an_unknown_gpu_gets_the_portable_kernel():
 @given(
     arch=st.sampled_from(["sm80", "sm90"]),
     m=st.integers(1, 40) | st.integers(1, 40000),
-    n=st.integers(1, 8000).map(lambda n: 8 * n) | st.integers(1, 999),
+    n=st.integers(1, 8000).map(lambda n: 8 * n),
     k=st.integers(1, 30000),
     group=st.sampled_from([32, 96, 128, 192, 10**6]),
 )
@@ -89,7 +128,7 @@ def test_the_chosen_kernel_can_do_the_job(arch, m, n, k, group):
     if isinstance(kernel, Decode):
         assert m <= kernel.tokens
     if isinstance(kernel, Wgmma):
-        assert (arch, n % 8) == ("sm90", 0)
+        assert arch == "sm90"
         assert kernel.splits <= problem.chunks // problem.step_chunks(kernel.chunks)
 
 

@@ -107,12 +107,12 @@ def test_sizes_off_the_tile(run, n, k, group):
 
 
 @on_gpu
-@pytest.mark.parametrize(("n", "k"), [(1096, 1024), (6144, 4096), (1001, 512)])
+@pytest.mark.parametrize(("n", "k"), [(1096, 1024), (6144, 4096), (1000, 512)])
 def test_both_sides_of_every_dispatch_edge(run, n, k):
     weight = run.weight(n, k)
     shuffled, dense = preshuffle(weight), exact(weight)
-    for most, _ in kernel_table(Problem.of(shuffled, run.dtype), run.backend):
-        for m in (most, most + 1):
+    for most, _ in reversed(kernel_table(Problem.of(shuffled, run.dtype), run.backend)):
+        for m in (most + 1, most):
             x = run.randn(m, k)
             assert_right(run.linear(x, shuffled), x, dense)
 
@@ -203,9 +203,10 @@ def test_output_offsets_past_2_to_the_31(run):
 
 
 @on_gpu
-@pytest.mark.parametrize("m", [1, 16, 64, 300])
-def test_fifty_runs_give_the_same_bits(run, m):
-    weight, x = preshuffle(run.weight(512, 8192)), run.randn(m, 8192)
+@pytest.mark.parametrize("m", [1, 16, 64, 200, 3968])
+@pytest.mark.parametrize(("n", "k"), [(512, 8192), (4096, 12288)])
+def test_fifty_runs_give_the_same_bits(run, m, n, k):
+    weight, x = preshuffle(run.weight(n, k)), run.randn(m, k)
     first = run.linear(x, weight)
     assert all(torch.equal(run.linear(x, weight), first) for _ in range(50))
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vllm_ckq.layouts.fragments import CHUNK_K, WHOLE_ROW, PreshuffledWeight
 
-X_ALIGNMENT = 8
-"""Kernels read x in pieces of 8 values. Its address, row stride and width are multiples of that."""
+ALIGNMENT = 8
+"""Kernels move pieces of 8 values. The address, row stride and width of x and y are multiples."""
 
 
 @dataclass(frozen=True)

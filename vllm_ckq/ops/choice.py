@@ -1,6 +1,6 @@
 """Which kernel serves a layer at a number of tokens. The choice is a pure function."""
 
-from vllm_ckq.backends.base import X_ALIGNMENT, Kernel, Problem
+from vllm_ckq.backends.base import Kernel, Problem
 from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.reference import Reference
 from vllm_ckq.backends.triton.gemm import TritonGemm
@@ -23,8 +23,7 @@ def choose(problem: Problem, backend: str, m: int) -> Kernel:
     if backend == "reference" or (backend == "auto" and not target.is_gpu):
         return Reference()
     if backend == "auto":
-        # Hopper's copy engine needs rows of y that start on 16 bytes.
-        if target.sm == 90 and problem.n % X_ALIGNMENT == 0:
+        if target.sm == 90:
             return hopper.choose(problem, m)
         if target.sm >= 80 and m <= _MOST_DECODE_TOKENS:
             tokens = max(2, 1 << (m - 1).bit_length())

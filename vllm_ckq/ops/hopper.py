@@ -38,9 +38,11 @@ DECODE_KERNELS = (
 # tokens, warpgroups, own panels, chunks, blocks
 WGMMA_KERNELS = (
     Wgmma(16, 1, 1, 4, 4),
+    Wgmma(16, 1, 1, 4, 3),
     Wgmma(16, 2, 1, 4, 2),
     Wgmma(16, 3, 1, 4, 2),
     Wgmma(32, 1, 1, 4, 2),
+    Wgmma(32, 2, 1, 2, 2),
     Wgmma(32, 3, 1, 4, 1),
     Wgmma(64, 1, 1, 2, 2),
     Wgmma(64, 2, 1, 4, 1),

@@ -1,11 +1,13 @@
 """The linear layer, as a function and as the operator `torch.ops.ckq.linear`."""
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from vllm_ckq.backends.base import X_ALIGNMENT, Problem
+from vllm_ckq.backends.base import ALIGNMENT, Problem
 from vllm_ckq.layouts import PreshuffledWeight
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ def warm_up(weight: PreshuffledWeight, dtype: torch.dtype, *, backend: str = "au
     Returns:
         Which kernel serves which numbers of tokens, as text for a log.
     """
-    return _plan(weight, dtype, backend).summary
+    return _plan(_widened(weight), dtype, backend).summary
 
 
 def _plan(weight: PreshuffledWeight, dtype: torch.dtype, backend: str) -> "Plan":
@@ -84,12 +86,17 @@ def _check(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None) -> None:
 def _aligned(x: Tensor) -> Tensor:
     """Return the matrix itself if kernels can read it, or else a copy padded with zeros."""
     (m, k), (row_stride, column_stride) = x.shape, x.stride()
-    misfit = k % X_ALIGNMENT or row_stride % X_ALIGNMENT or x.data_ptr() % _ADDRESS_ALIGNMENT
+    misfit = k % ALIGNMENT or row_stride % ALIGNMENT or x.data_ptr() % _ADDRESS_ALIGNMENT
     if not misfit and column_stride == 1 and row_stride >= k:
         return x
-    copy = x.new_zeros(m, k + -k % X_ALIGNMENT)
+    copy = x.new_zeros(m, k + -k % ALIGNMENT)
     copy[:, :k] = x.detach()
     return copy
+
+
+def _widened(weight: PreshuffledWeight) -> PreshuffledWeight:
+    """Count enough of the layout's padding as features to align the rows of y."""
+    return dataclasses.replace(weight, n=weight.n + -weight.n % ALIGNMENT)
 
 
 def _multiply(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, backend: str) -> Tensor:
@@ -97,6 +104,12 @@ def _multiply(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, backend
     if x.ndim != 2:
         return _multiply(x.reshape(-1, weight.k), weight, bias, backend).view(
             *x.shape[:-1], weight.n
+        )
+    if weight.n % ALIGNMENT:
+        wider = _widened(weight)
+        bias = None if bias is None else pad(bias.detach(), (0, wider.n - weight.n))
+        return _multiply(x, wider, bias, backend)[:, : weight.n].clone(
+            memory_format=torch.contiguous_format
         )
     plan, m = _plan(weight, x.dtype, backend), x.shape[0]
     y = x.new_empty(m, weight.n)

@@ -1,6 +1,7 @@
 """Turns a source in `kernels/` and its macros into a binary, at run time."""
 
 import functools
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from vllm_ckq.cache import cached
 
 SOURCES = Path(__file__).parents[2] / "kernels"
 CPP_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float"}
+# cuda.core swaps its own module while it is imported, and another thread can see it half done.
+_importing = threading.Lock()
 
 
 def compile_kernel(source: str, problem: Problem, macros: Mapping[str, int | str]) -> bytes:
@@ -32,8 +35,9 @@ def _all_sources() -> str:
 
 @functools.cache
 def _build(text: str, target: Target) -> bytes:
-    from cuda.bindings import nvrtc
-    from cuda.core import Program, ProgramOptions
+    with _importing:
+        from cuda.bindings import nvrtc
+        from cuda.core import Program, ProgramOptions
 
     arch = "sm_90a" if target.sm == 90 else f"sm_{target.sm}"
 

@@ -1,5 +1,8 @@
 """Host side of `kernels/wgmma.cu`."""
 
+import functools
+import hashlib
+import logging
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -7,9 +10,13 @@ from torch import Tensor
 from triton.runtime import driver
 
 from vllm_ckq.backends.base import Launch, Problem
+from vllm_ckq.backends.hazards import overwritten_operands
 from vllm_ckq.backends.hip.compiler import CPP_TYPES, compile_kernel
 from vllm_ckq.backends.hip.driver import POINTER, Function, address
+from vllm_ckq.cache import cached
 from vllm_ckq.layouts.fragments import CHUNK_K, PANEL_ROWS, PreshuffledWeight
+
+logger = logging.getLogger(__name__)
 
 _ARGUMENTS = {
     **dict.fromkeys(("x_map", "y_map"), "nvTmaDesc"),
@@ -19,6 +26,17 @@ _ARGUMENTS = {
 _SHARED_BYTES_PER_SM, _RESERVED_BYTES_PER_BLOCK = 228 * 1024, 1024
 _BAND_BYTES = 8 * 2**20  # of x, kept in L2 while all weights pass
 _SWIZZLE_128_BYTES, _MAP_TYPE_UINT16 = 3, 1  # CUtensorMapSwizzle, CUtensorMapDataType
+
+
+@functools.cache
+def _is_sound(binary: bytes) -> bool:
+    def inspect() -> bytes:
+        return "\n".join(overwritten_operands(binary)).encode()
+
+    if cached("hazards", hashlib.sha256(binary).hexdigest(), inspect):
+        logger.warning("this NVRTC miscompiles ckq's Hopper kernel, so a slower form of it serves")
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -57,11 +75,12 @@ class Wgmma:
     def compile(self, problem: Problem) -> bytes:
         """Build the binary."""
         sums, element = self.tokens // 2, CPP_TYPES[problem.dtype]
-        operands = [f"%{i}" for i in range(sums + 5)]
+        *registers, x, add = (f"%{i}" for i in range(sums + 6))
         instruction = (
+            f"{{ .reg .pred add; setp.ne.u32 add, {add}, 0; "
             f"wgmma.mma_async.sync.aligned.m64n{self.tokens}k16.f32.{element}.{element} "
-            f"{{{','.join(operands[:sums])}}}, {{{','.join(operands[sums:-1])}}}, {operands[-1]}, "
-            "1, 1, 1, 0;"
+            f"{{{','.join(registers[:sums])}}}, {{{','.join(registers[sums:])}}}, {x}, "
+            "add, 1, 1, 0; }"
         )
         macros: dict[str, int | str] = {
             "TOKENS": self.tokens,
@@ -76,7 +95,10 @@ class Wgmma:
             "WGMMA_TEXT": f'"{instruction}"',
             "WGMMA_SUMS": ",".join(f'"+f"(sum[{i}])' for i in range(sums)),
         }
-        return compile_kernel("wgmma.cu", problem, macros)
+        binary = compile_kernel("wgmma.cu", problem, macros | {"OVERLAP": 1})
+        if _is_sound(binary):
+            return binary
+        return compile_kernel("wgmma.cu", problem, macros | {"OVERLAP": 0})
 
     def load(self, problem: Problem) -> Launch:
         """Put the binary on the current device."""

@@ -5,7 +5,6 @@ values and sizes, and so compile again in the middle of serving.
 """
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from vllm_ckq.backends.base import X_ALIGNMENT, Launch, Problem, Target
+from vllm_ckq.backends.base import ALIGNMENT, Launch, Problem, Target
 from vllm_ckq.backends.triton.kernel import gemm
 from vllm_ckq.layouts import PreshuffledWeight
 
@@ -36,7 +35,9 @@ class TritonGemm:
     def _constants(self, problem: Problem) -> tuple[int, ...]:
         # For gfx117x, Triton 3.8 emits a WMMA instruction that is not there, and LLVM aborts.
         matrix_unit = not problem.target.arch.startswith("gfx117")
-        return problem.group, problem.has_zeros, matrix_unit, self.tokens, self.features
+        # Triton's ptxas miscompiles a wgmma that is left running: see hazards.py.
+        wait = problem.target.sm == 90
+        return problem.group, problem.has_zeros, matrix_unit, wait, self.tokens, self.features
 
     def compile(self, problem: Problem) -> Any:
         """Build the binary. On a CPU, the kernel runs in Triton's interpreter."""
@@ -47,7 +48,7 @@ class TritonGemm:
             return gemm
         element, scale = _POINTERS[problem.dtype], _POINTERS[problem.scale_dtype]
         types = (element, "*i32", scale, "*u8", element, element, "i64", *["i32"] * 4)
-        multiples = (16,) * 6 + (X_ALIGNMENT, 1, math.gcd(problem.n, 8), X_ALIGNMENT, 1)
+        multiples = (16,) * 6 + (ALIGNMENT, 1, ALIGNMENT, ALIGNMENT, 1)
         return _build(self, problem.target, types, multiples, self._constants(problem))
 
     def load(self, problem: Problem) -> Launch:

@@ -65,6 +65,7 @@ def gemm(
     GROUP: tl.constexpr,
     ZEROS: tl.constexpr,
     MATRIX_UNIT: tl.constexpr,
+    WAIT: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
@@ -103,6 +104,8 @@ def gemm(
             sums = tl.dot(weights, tokens, sums)
         else:
             sums = tl.dot(weights.to(tl.float32), tokens.to(tl.float32), sums, "ieee")
+        if WAIT:  # Any use of the sums makes Triton wait for an asynchronous product.
+            sums = tl.where(k > 0, sums, 0)
 
     sums += tl.load(bias + feature, (feature < n) & (has_bias != 0), 0).to(tl.float32)[:, None]
     out = sums.to(y.dtype.element_ty).reshape(FEATURES // 16, 2, 8, TOKENS)

@@ -4,7 +4,7 @@ import argparse
 import functools
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def hardware_limits(dtype: torch.dtype) -> dict[str, float]:
     source, target = torch.randn(2, 2**29, device="cuda")
     a, b, c = torch.randn(3, 8192, 8192, dtype=dtype, device="cuda")
     # In a graph, copy_ would go to the copy engine, which is slower than a kernel.
-    work = {
+    work: dict[str, Callable[[], object]] = {
         "copy": lambda: torch.neg(source, out=target),
         "product": lambda: torch.mm(a, b.T, out=c),
     }
@@ -50,10 +50,7 @@ def floor(weights: Sequence[QuantizedWeight], m: int, limits: Mapping[str, float
 
 
 def time_sides(
-    built: Mapping[str, list[Layer]],
-    dense: Sequence[Tensor],
-    m: int,
-    dtype: torch.dtype,
+    built: Mapping[str, list[Layer]], dense: Sequence[Tensor], m: int, dtype: torch.dtype
 ) -> dict[str, float]:
     """Return each side's microseconds per decoder layer, after checking what its graph computes."""
     inputs = [torch.randn(m, matrix.shape[1], device="cuda", dtype=dtype) for matrix in dense]

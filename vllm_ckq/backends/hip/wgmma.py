@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import subprocess
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -31,10 +32,13 @@ _SWIZZLE_128_BYTES, _MAP_TYPE_UINT16 = 3, 1  # CUtensorMapSwizzle, CUtensorMapDa
 @functools.cache
 def _is_sound(binary: bytes) -> bool:
     def inspect() -> bytes:
-        return "\n".join(overwritten_operands(binary)).encode()
+        try:
+            return "\n".join(overwritten_operands(binary)).encode()
+        except subprocess.CalledProcessError:
+            return b"newer than Triton's disassembler"
 
     if cached("hazards", hashlib.sha256(binary).hexdigest(), inspect):
-        logger.warning("this NVRTC miscompiles ckq's Hopper kernel, so a slower form of it serves")
+        logger.warning("ckq cannot prove this NVRTC's Hopper kernel right, so a slower one serves")
         return False
     return True
 

@@ -1,0 +1,75 @@
+"""A workgroup's local data share, with a race detector.
+
+Each access is stamped with the number of the next barrier that its wave will signal. Another wave
+is ordered after the access once it has waited for that barrier. So a race is found in whichever
+order the waves happen to run, and split barriers need no special case.
+"""
+
+import numpy as np
+
+from tests.amd.fault import Fault
+from tests.amd.memory import poisoned
+
+
+class Lds:
+    def __init__(self, size, waves):
+        self._bytes = poisoned(size)
+        self._writer = np.full(size, -1, np.int8)
+        self._written = np.zeros(size, np.int32)
+        self._read = np.zeros((waves, size), np.int32)
+        self._arriving = np.zeros(size, bool)
+
+    def span(self, addresses, size):
+        """Return the byte positions [lanes, size] of an access."""
+        outside = (addresses < 0) | (addresses + size > len(self._bytes))
+        if outside.any():
+            raise Fault(
+                f"out-of-bounds LDS access: {size} bytes at {addresses[outside][0]}"
+                f" of {len(self._bytes)}"
+            )
+        return addresses[:, None] + np.arange(size)
+
+    def read(self, wave, span):
+        self._check(wave, span, "reads", self._unordered_writes(wave, span))
+        self.note_read(wave, span)
+        return self._bytes[span]
+
+    def note_read(self, wave, span):
+        self._read[wave.index, span] = wave.signalled + 1
+
+    def write(self, wave, span, data):
+        self._check(wave, span, "writes", self._unordered_writes(wave, span))
+        unordered = self._read[:, span] > wave.waited
+        unordered[wave.index] = False
+        if unordered.any():
+            other, *at = np.argwhere(unordered)[0]
+            raise Fault(f"LDS race: writes byte {span[tuple(at)]}, which wave {other} reads")
+        self._bytes[span] = data
+        self._note_write(wave, span)
+
+    def start_copy(self, wave, span, data):
+        """Begin a load from global memory into LDS, and return the function that ends it.
+
+        It may stay in flight across barriers, and nothing may touch its bytes meanwhile.
+        """
+        self.write(wave, span, data)
+        self._arriving[span] = True
+
+        def finish():
+            self._arriving[span] = False
+            self._note_write(wave, span)
+
+        return finish
+
+    def _note_write(self, wave, span):
+        self._writer[span], self._written[span] = wave.index, wave.signalled + 1
+
+    def _unordered_writes(self, wave, span):
+        return (self._written[span] > wave.waited) & (self._writer[span] != wave.index)
+
+    def _check(self, wave, span, verb, racing):
+        if racing.any():
+            at = span[racing][0]
+            raise Fault(f"LDS race: {verb} byte {at}, which wave {self._writer[at]} writes")
+        if self._arriving[span].any():
+            raise Fault(f"{verb} LDS before the wait for the load that fills it")

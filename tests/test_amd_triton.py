@@ -11,8 +11,7 @@ from vllm_ckq.ops.plan import kernel_table
 
 FP16, BF16 = torch.float16, torch.bfloat16
 
-# (dtype, scale dtype, zero points, group, bias). Each pair of the first, third, fourth and fifth
-# columns' values occurs.
+# (dtype, scale dtype, zero points, group, bias): every mix of dtype, zero points and group.
 VARIANTS = [
     (BF16, BF16, False, 128, False),
     (FP16, FP16, True, 32, False),

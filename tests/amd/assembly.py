@@ -1,7 +1,9 @@
 """Parses the compiler's text into instructions, a kernel descriptor and an argument list."""
 
+import functools
+import operator
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tests.amd.fault import Fault
 
@@ -55,6 +57,11 @@ _SPELLINGS = [
         r"^v_(add|sub|subrev)_([ui]\d\d)$": r"v_\1_nc_\2",
         r"^s_(and|or)n2_": r"s_\1_not1_",
         r"_num_f": "_f",
+        r"^v_ffbh_u32$": "v_clz_i32_u32",
+        r"^s_flbit_i32_b": "s_clz_i32_u",
+        r"^s_ff1_": "s_ctz_",
+        r"^v_cvt_pkrtz_": "v_cvt_pk_rtz_",
+        r"^v_dot2c_": "v_dot2acc_",
     }.items()
 ]
 
@@ -88,11 +95,17 @@ class Instruction:
     modifiers: dict[str, str]
     generation: int
     lanes: int
-    touched: int = field(init=False, default=0)  # The registers that no load may still be filling.
 
-    def __post_init__(self):
-        for operand in self.operands:
-            self.touched |= operand.bits
+    @property
+    def touched(self):
+        """The registers that no load may still be filling. Decoders narrow them first."""
+        return functools.reduce(operator.or_, (operand.bits for operand in self.operands), 0)
+
+    def narrow(self, at, half):
+        """Note that only one half of an operand is used, although the text names all of it."""
+        if self.operands[at].kind == "v" and self.operands[at].half is None:
+            self.operands[at] = replace(self.operands[at], half=half)
+        return self.operands[at]
 
     def text(self, name, default=None):
         return self.modifiers.pop(name, default)

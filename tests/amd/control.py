@@ -99,7 +99,7 @@ def _end(wave):
 
 def _ignore(instruction):
     instruction.modifiers.clear()
-    instruction.touched = 0
+    instruction.operands.clear()
     return lambda wave: None
 
 

@@ -89,15 +89,19 @@ def _pair_move(instruction):
 
 
 def _mix(instruction):
-    """op_sel_hi makes a source fp16, and op_sel then picks its half."""
+    """op_sel_hi makes a source fp16, and op_sel then picks its half. The sum is fp32 first."""
     target, *operands = instruction.operands
     high, narrow = instruction.numbers("op_sel"), instruction.numbers("op_sel_hi")
     a, b, c = (
         reader(operand, "f16" if narrow[at] else "f32", instruction.lanes, high[at])
         for at, operand in enumerate(operands)
     )
-    write = writer(target, *_MIXES[instruction.name])
-    return lambda wave: write(wave, a(wave) * b(wave) + c(wave), wave.active)
+    kind, half = _MIXES[instruction.name]
+    write = writer(target, kind, half)
+    for at, is_half in enumerate([kind == "f16", *narrow[:3]]):
+        if is_half:
+            instruction.narrow(at, [half, *high][at])
+    return lambda wave: write(wave, np.float32(fma(a(wave), b(wave), c(wave))), wave.active)
 
 
 def _dot(instruction):

@@ -47,10 +47,14 @@ def _fill(wave, target, form, data):
             wave.halves[target.index, wave.active, 1 - form.half] = 0
 
 
+def _source(instruction, at, form):
+    return instruction.narrow(at, form.half or 0) if form.size < 4 else instruction.operands[at]
+
+
 def _drain(wave, source, form):
     """Return the bytes [active lanes, size] that a store sends."""
     words = np.ascontiguousarray(wave.v[source.index : source.index + source.count, wave.active].T)
-    first = 2 if form.half or source.half else 0
+    first = 2 if source.half else 0
     return words.view(np.uint8)[:, first : first + form.size]
 
 
@@ -59,13 +63,10 @@ def _destination(instruction, form, queue):
 
     A load may overwrite the target of an earlier one that is sure to return first.
     """
-    target, *others = instruction.operands
+    target = instruction.operands.pop(0)
     if target.count != -(-form.size // 4):
         raise Fault("the destination has the wrong size")
-    registers = replace(target, half=form.half).bits
-    instruction.touched = 0
-    for operand in others:
-        instruction.touched |= operand.bits
+    registers = (target if form.half is None else replace(target, half=form.half)).bits
     in_order = queue == "lds" or instruction.generation < 12
 
     def check(wave):
@@ -177,9 +178,9 @@ def _load(space_type, form, instruction):
 
 
 def _store(space_type, form, instruction):
-    address = list(instruction.operands)
-    source = address.pop(0 if space_type is _Buffer else 1)
-    space = space_type(instruction, *address)
+    at = 0 if space_type is _Buffer else 1
+    source = _source(instruction, at, form)
+    space = space_type(instruction, *instruction.operands[:at], *instruction.operands[at + 1 :])
 
     def step(wave):
         space.write(wave, _drain(wave, source, form))
@@ -233,8 +234,8 @@ def _lds_load(form, instruction):
 
 
 def _lds_store(form, instruction):
-    address, *sources = instruction.operands
-    span_of = _lds_span(instruction, address, form.size)
+    sources = [_source(instruction, at, form) for at in range(1, len(instruction.operands))]
+    span_of = _lds_span(instruction, instruction.operands[0], form.size)
 
     def step(wave):
         data = np.hstack([_drain(wave, source, form) for source in sources])

@@ -97,7 +97,8 @@ def _dot2(widen):
 
 
 def _median(a, b, c):
-    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    return np.where(np.isnan(median), np.fmin(np.fmin(a, b), c), median)
 
 
 def _count_below(first):
@@ -207,8 +208,6 @@ TABLE = {
     "v_ldexp_f32": ("f32 <- f32 i32", np.ldexp),
     "v_dot2acc_f32_f16": ("f32 <- u32 u32 dst", _dot2(_from_f16)),
     "v_dot2acc_f32_bf16": ("f32 <- u32 u32 dst", _dot2(from_bf16)),
-    "v_dot2c_f32_f16": ("f32 <- u32 u32 dst", _dot2(_from_f16)),
-    "v_dot2c_f32_bf16": ("f32 <- u32 u32 dst", _dot2(from_bf16)),
     # Conversions
     "v_cvt_f32_f16": ("f32 <- f16", _same),
     "v_cvt_f16_f32": ("f16 <- f32", _same),
@@ -333,7 +332,7 @@ def _prepare(instruction):
         for at, kind in enumerate(kinds)
     ]
     # gfx9's 16-bit instructions clear the other half, but for those of three sources.
-    clear_high = instruction.generation == 9 and explicit < 3 and not target_high
+    clear_high = instruction.generation == 9 and len(kinds) < 3 and not target_high
     writers = [
         _sdwa_writer(instruction, target, kind) or writer(target, kind, target_high, clear_high)
         for target, kind in zip(operands, results, strict=False)

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 _OURS, _OTHERS = "#c8372d", "#9aa0a6"
 
 
 def _layers(figure: Figure, results: dict[str, Any]) -> None:
     axes, rows = figure.subplots(), results["rows"]
+    axes.set_prop_cycle(color=["tab:blue", "tab:orange", "tab:green", "tab:purple", "tab:cyan"])
     tokens = [row["tokens"] for row in rows]
     styles: dict[str, dict[str, Any]] = {
         "ckq": {"color": _OURS, "linewidth": 2.5, "marker": "o", "zorder": 3},
@@ -26,6 +28,7 @@ def _layers(figure: Figure, results: dict[str, Any]) -> None:
         xscale="log", yscale="log", xlabel="tokens", ylabel="µs per decoder layer (lower is better)"
     )
     axes.set_xticks(tokens, map(str, tokens))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.tick_params(axis="x", which="minor", bottom=False)
     axes.grid(alpha=0.2, which="both", axis="y")

@@ -1,4 +1,4 @@
-"""Fit the Hopper cost model, and write it into the package. It takes about a minute.
+"""Fit the Hopper cost model, and write it into the package. It takes about 90 seconds.
 
 Run it after any change to a Hopper kernel or to the list in `vllm_ckq/ops/hopper.py`.
 """

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from bench import plots, sides, timing
-from bench.models import MODELS, Format, stored_tensors
 from bench.sides import Layer
 from vllm_ckq import QuantizedWeight
+from vllm_ckq.synthetic import MODELS, Format, stored_tensors
 
 _ROUNDS, _HOST_CALLS = 3, 200
 _LIGHT_TOKENS, _LIGHT_MILLISECONDS = 32, 20  # These stay under the power limit.

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import random
 import statistics
 import tempfile
@@ -12,17 +13,22 @@ from typing import Any
 import torch
 
 from bench import plots, timing
-from bench.models import MODELS, Format, write_checkpoint
+from bench.checkpoint import write_checkpoint
 from vllm_ckq.cli.server import Server, Timing
+from vllm_ckq.synthetic import MODELS, Format
 
 PATH = "/v1/completions"
 DECODE_PROMPT_TOKENS, DECODE_ROUNDS = 32, 3
+_AMD_SIDES = ["stock", "ckq-nearest", "ckq-truncate", "ckq"]
 _PROMPT_VOCABULARY = 256  # Every model has these ids.
 _CHECKED_TOKENS, _LOGPROB_TOLERANCE = 8, 0.25
 
 
 def side_flags(side: str) -> list[str]:
-    """Return the flags for `ckq`, for `stock`, or for one of vLLM's linear backends."""
+    """Return the flags for `ckq`, `ckq-MODE`, `stock`, or one of vLLM's linear backends."""
+    if side.startswith("ckq-"):  # Only the C++ kernels have dequant modes.
+        settings = {"ckq": {"backend": "hip", "dequant": side.removeprefix("ckq-")}}
+        return [*side_flags("ckq"), "--additional-config", json.dumps(settings)]
     return {"ckq": ["--quantization", "ckq"], "stock": []}.get(side, ["--linear-backend", side])
 
 
@@ -94,8 +100,8 @@ def _options() -> argparse.Namespace:
     parser.add_argument(
         "--sides",
         nargs="+",
-        default=["stock", "humming", "ckq"],
-        help="ckq, stock, or a --linear-backend",
+        default=_AMD_SIDES if torch.version.hip else ["stock", "humming", "ckq"],
+        help="ckq, ckq-DEQUANT_MODE, stock, or a --linear-backend",
     )
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--prompt-tokens", type=int, default=3968)

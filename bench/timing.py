@@ -1,6 +1,6 @@
 """GPU timing through CUDA graphs, and the record of what was measured on."""
 
-import importlib.metadata
+import importlib
 import json
 import random
 import statistics
@@ -79,7 +79,7 @@ def save(
     path: Path, results: Mapping[str, Any], packages: tuple[str, ...] = ("torch", "triton")
 ) -> None:
     """Write the results with the device and the versions."""
-    versions = {name: importlib.metadata.version(name) for name in packages}
+    versions = {name: str(importlib.import_module(name).__version__) for name in packages}
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     record = {"device": device, "versions": versions, **results}
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,10 +15,10 @@ import torch
 from scipy.optimize import nnls
 
 from bench import timing
-from bench.models import MODELS, Format
 from vllm_ckq import preshuffle
 from vllm_ckq.backends.base import Launch, Problem
 from vllm_ckq.ops import hopper
+from vllm_ckq.synthetic import MODELS, Format
 
 # Qwen3-14B and Qwen2.5-7B stay out, to show the model on shapes that it has not seen.
 FITTED = [

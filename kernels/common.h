@@ -3,6 +3,8 @@
 //   SCALE  f16, bf16 or float
 //   GROUP  weights along K that share a scale; at least K when there is one scale per row
 //   ZEROS  1 when zero points are stored, 0 when the zero point is 8
+//   RAGGED 1 when K is no multiple of 64 (AMD only)
+//   DEQUANT  how bf16 weights are rounded: NEAREST, TRUNCATE or UNBIASED (AMD only)
 #pragma once
 
 using u8 = unsigned char;
@@ -29,15 +31,21 @@ using Scale = SCALE;
 // See vllm_ckq/layouts/fragments.py: a panel is 64 rows, a tile 16 rows, a chunk 64 columns.
 constexpr int PANEL_ROWS = 64, TILE_ROWS = 16, PANEL_TILES = 4, CHUNK_K = 64;
 
+#ifdef __AMDGCN__
+#include "rdna.h"
+#else
 #include "nvidia.h"
+#endif
 
-DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+template <class T> DEVICE float widen(T value) { return widen(Pair<T>{value.bits}).first; }
+
+HOST_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // Scale groups in a row of `chunks` chunks.
 DEVICE int group_count(int chunks) { return (chunks * CHUNK_K - 1) / GROUP + 1; }
 
 // Scale groups that a pipeline step of STEP_K columns touches.
-template <int STEP_K> DEVICE constexpr int groups_in_step() {
+template <int STEP_K> HOST_DEVICE constexpr int groups_in_step() {
   static_assert(STEP_K % GROUP == 0 || GROUP % STEP_K == 0 || GROUP >= 1 << 30,
                 "a step must hold whole groups or lie inside one");
   return ceil_div(STEP_K, GROUP);

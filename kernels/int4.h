@@ -5,36 +5,43 @@
 
 constexpr u32 SYMMETRIC_ZEROS = 0x0808;
 
-// Turns codes into (code - zero point), exactly, for the two rows of a lane.
-//
 // A code placed in the low mantissa bits of a power of two reads as that power plus the code, so one
 // logic instruction converts two codes. fp16 has room for the second row's nibble where it lies,
 // under the power 64; that saves two of the three shifts.
-struct Centered {
-  static constexpr bool HALF = same<Act, f16>;
-  u32 minus[2];
+template <class T> struct Biased {
+  static constexpr bool HALF = same<T, f16>;
 
-  DEVICE static constexpr u32 power(int row) {
+  DEVICE static constexpr int power(int row) { return !HALF ? 128 : row ? 64 : 1024; }
+  DEVICE static constexpr u32 power_bits(int row) {
     return !HALF ? 0x43004300 : row ? 0x54005400 : 0x64006400;
   }
   DEVICE static constexpr int place(int row) { return HALF ? 4 * row : 0; }
 
-  // `zeros` holds the two rows' zero points in its low bytes.
+  // Operand register j, as power + code.
+  DEVICE static u32 pair(u32 word, int j) {
+    return and_or(word >> (4 * j - place(j % 2)), 0xF000F << place(j % 2), power_bits(j % 2));
+  }
+};
+
+// `zeros` holds the zero points of a lane's two rows in its low bytes.
+DEVICE u32 zero_of(u32 zeros, int row) { return zeros >> 8 * row & 0xFF; }
+
+// Turns codes into (code - zero point), exactly.
+struct Centered {
+  using Codes = Biased<Act>;
+  u32 minus[2];
+
   DEVICE explicit Centered(u32 zeros = SYMMETRIC_ZEROS) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      minus[row] = (zeros >> 8 * row & 0xFF) * (0x10001 << place(row)) + (power(row) | 0x80008000);
+      minus[row] = zero_of(zeros, row) * (0x10001 << Codes::place(row)) + (Codes::power_bits(row) | 0x80008000);
     }
   }
 
   DEVICE Words operator()(u32 word) const {
     Words out;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int row = j % 2;
-      const u32 biased = and_or(word >> (4 * j - place(row)), 0xF000F << place(row), power(row));
-      out.at[j] = add2<Act>(biased, minus[row]);
-    }
+    for (int j = 0; j < 4; ++j) out.at[j] = add2<Act>(Codes::pair(word, j), minus[j % 2]);
     return out;
   }
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define HOST_DEVICE DEVICE
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 #define DYNAMIC_SHARED(name) extern __shared__ __align__(1024) u8 name[]
 
@@ -90,8 +91,6 @@ DEVICE Pair<float> widen(Pair<f16> pair) {
       : "=f"(out.first), "=f"(out.second) : "r"(pair.bits));
   return out;
 }
-
-template <class T> DEVICE float widen(T value) { return widen(Pair<T>{value.bits}).first; }
 
 // Loads of data that is read once. They are volatile so that they stay where they are written,
 // far ahead of their use.

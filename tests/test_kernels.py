@@ -105,7 +105,7 @@ def test_every_architecture_gets_kernels_that_build(arch):
     problem = problem_for(arch, dtype, FP16, zeros=True)
     for _, kernel in kernel_table(problem, "auto"):
         built = kernel.compile(problem)
-        if not isinstance(kernel, Decode):
+        if not isinstance(built, bytes):
             assert built.metadata.shared <= (99 if problem.target.sm >= 80 else 64) * 1024
             built = built.kernel
         assert built.startswith(b"\x7fELF")

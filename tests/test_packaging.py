@@ -45,4 +45,5 @@ def test_it_compiles_its_kernels_without_the_checkout_or_vllm(installed, tmp_pat
 def test_it_shadows_and_replaces_nothing(installed):
     assert {path.name.split("-")[0] for path in installed.iterdir()} == {"vllm_ckq"}
     metadata = email.message_from_bytes(next(installed.glob("*/METADATA")).read_bytes())
-    assert all("extra ==" in requirement for requirement in metadata.get_all("Requires-Dist"))
+    always = [need for need in metadata.get_all("Requires-Dist") if "extra ==" not in need]
+    assert [need.split("==")[0] for need in always] == ["filelock", "tqdm", "ziglang"]

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.models import MODELS
 from tests.cases import exact, random_weight
 from vllm_ckq import QuantizedWeight, preshuffle, unshuffle
+from vllm_ckq.synthetic import MODELS
 
 
 @given(

@@ -16,9 +16,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-ckq")
 
 
+def entry_path(kind: str, key: str) -> Path:
+    """Return the file that belongs to `key`."""
+    return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()
+
+
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Return the bytes stored under `key`; make and store them if they are absent or damaged."""
-    path = cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()
+    path = entry_path(kind, key)
     try:
         stored = path.read_bytes()
     except OSError:

@@ -1,13 +1,13 @@
 """Builds and launches tiny kernels, written in assembly or in HIP C++, to test the interpreter."""
 
-import subprocess
-import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from tests.amd.driver import interpreted_gpu
+from vllm_ckq.backends.hip import clang
 
 _KERNEL = """
 .amdgcn_target "amdgcn-amd-amdhsa--{arch}"
@@ -84,9 +84,4 @@ def run(arch, code, *inputs, waves=1, lds=1024, **options):
 
 def compile_hip(arch, source):
     """Return clang's assembly."""
-    flags = "--offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -O3 -S"
-    command = [sys.executable, "-m", "ziglang", "clang", "-x", "hip", f"--offload-arch={arch}"]
-    command += [*flags.split(), "-mcode-object-version=5", "-", "-o", "-"]
-    return subprocess.run(
-        command, input=source, stdout=subprocess.PIPE, text=True, check=True
-    ).stdout
+    return clang.build(source, arch, Path(__file__).parent, key=source).assembly

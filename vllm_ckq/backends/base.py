@@ -36,6 +36,16 @@ class Target:
         return self.arch.startswith(("sm", "gfx"))
 
     @property
+    def rdna(self) -> int:
+        """3 or 4 for the RDNA generations that have C++ kernels, and otherwise 0."""
+        return {"gfx110": 3, "gfx115": 3, "gfx120": 4}.get(self.arch[:-1], 0)
+
+    @property
+    def default_dequant(self) -> str:
+        """On RDNA3, rounding a weight to nearest would take ALU time from WMMA."""
+        return "unbiased" if self.rdna == 3 else "nearest"
+
+    @property
     def sm(self) -> int:
         """NVIDIA's compute capability as one number, or 0 for other vendors."""
         return int(self.arch[2:]) if self.arch.startswith("sm") else 0
@@ -52,17 +62,22 @@ class Problem:
     group: int
     n: int
     k: int
+    dequant: str = "nearest"
 
     @staticmethod
-    def of(weight: PreshuffledWeight, dtype: torch.dtype) -> "Problem":
+    def of(weight: PreshuffledWeight, dtype: torch.dtype, dequant: str = "auto") -> "Problem":
         """Describe the product of `weight` with activations of `dtype`."""
+        target = Target.of(weight.device)
+        if dequant == "auto":
+            dequant = target.default_dequant
         return Problem(
-            Target.of(weight.device),
+            target,
             dtype,
             weight.scales.dtype,
             weight.zeros is not None,
             weight.group,
             *weight.shape,
+            dequant if target.rdna and dtype == torch.bfloat16 else "nearest",
         )
 
     @property

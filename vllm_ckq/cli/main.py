@@ -22,11 +22,19 @@ def main(arguments: list[str] | None = None) -> None:
         "--prompt", default=demo.PROMPT, help="the question (default: %(default)s)"
     )
     command.add_argument("serve_flags", nargs="*", help="more flags for vllm serve, after --")
+    summary = "check every kernel on this GPU, and time it beside vLLM's own"
+    commands.add_parser("check", help=summary, description=summary)
     options = parser.parse_args(arguments)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     try:
-        demo.run(options.model, options.prompt, options.serve_flags)
+        if options.command == "demo":
+            demo.run(options.model, options.prompt, options.serve_flags)
+        else:
+            from vllm_ckq.cli import check
+
+            if failures := check.run():
+                sys.exit(f"ckq: {failures} kernels failed")
     except (demo.DemoError, MachineError, ServerError) as error:
         sys.exit(f"ckq: {error}")
     except KeyboardInterrupt:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_ckq.backends.base import ALIGNMENT, Problem
+from vllm_ckq.backends.base import ALIGNMENT
 from vllm_ckq.layouts import PreshuffledWeight
+from vllm_ckq.ops.settings import Settings
 
 if TYPE_CHECKING:
     from vllm_ckq.ops.plan import Plan
@@ -19,7 +20,12 @@ _plans: dict[tuple[object, ...], "Plan"] = {}
 
 
 def linear(
-    x: Tensor, weight: PreshuffledWeight, bias: Tensor | None = None, *, backend: str = "auto"
+    x: Tensor,
+    weight: PreshuffledWeight,
+    bias: Tensor | None = None,
+    *,
+    backend: str = "auto",
+    dequant: str = "auto",
 ) -> Tensor:
     """Return `x @ W.T + bias`, summed in fp32 and rounded once. It computes no gradients.
 
@@ -27,7 +33,7 @@ def linear(
         x: fp16 or bf16 [..., K], with any strides, on the weight's device.
         weight: the [N, K] weight from `preshuffle`.
         bias: [N], of x's dtype.
-        backend: `auto` for the fastest kernel, or `triton` or `reference` to force that one.
+        backend, dequant: as in `Settings`.
 
     Raises:
         ValueError: for a wrong dtype, device or shape, before anything is launched.
@@ -35,12 +41,16 @@ def linear(
     if torch.compiler.is_compiling():
         # The operator hides the choice of kernel, which torch.compile would otherwise freeze.
         tensors = (weight.words, weight.scales, weight.zeros, bias)
-        y: Tensor = torch.ops.ckq.linear(x, *tensors, weight.n, weight.k, weight.group, backend)
+        y: Tensor = torch.ops.ckq.linear(
+            x, *tensors, weight.n, weight.k, weight.group, backend, dequant
+        )
         return y
-    return _multiply(x, weight, bias, backend)
+    return _multiply(x, weight, bias, (backend, dequant))
 
 
-def warm_up(weight: PreshuffledWeight, dtype: torch.dtype, *, backend: str = "auto") -> str:
+def warm_up(
+    weight: PreshuffledWeight, dtype: torch.dtype, *, backend: str = "auto", dequant: str = "auto"
+) -> str:
     """Compile every kernel that `linear` can use for this weight and activation dtype.
 
     The first `linear` call does the same. Weights of equal shape and format share the work.
@@ -48,12 +58,12 @@ def warm_up(weight: PreshuffledWeight, dtype: torch.dtype, *, backend: str = "au
     Returns:
         Which kernel serves which numbers of tokens, as text for a log.
     """
-    return _plan(_widened(weight), dtype, backend).summary
+    return _plan(_widened(weight), dtype, (backend, dequant)).summary
 
 
-def _plan(weight: PreshuffledWeight, dtype: torch.dtype, backend: str) -> "Plan":
+def _plan(weight: PreshuffledWeight, dtype: torch.dtype, settings: tuple[str, str]) -> "Plan":
     formats = (dtype, weight.scales.dtype, weight.zeros is None, weight.group)
-    key = (weight.device, backend, weight.n, weight.k, *formats)
+    key = (weight.device, settings, weight.n, weight.k, *formats)
     if key not in _plans:
         # Importing Triton fixes its interpreter mode, which the CPU platform sets after our import.
         from vllm_ckq.ops.plan import Plan
@@ -61,7 +71,7 @@ def _plan(weight: PreshuffledWeight, dtype: torch.dtype, backend: str) -> "Plan"
         if dtype not in ACTIVATION_DTYPES:
             raise ValueError(f"activations must be fp16 or bf16, not {dtype}")
         with torch.cuda.device_of(weight.words):
-            _plans[key] = Plan(Problem.of(weight, dtype), backend)
+            _plans[key] = Plan(weight, dtype, Settings(*settings))
     return _plans[key]
 
 
@@ -99,19 +109,21 @@ def _widened(weight: PreshuffledWeight) -> PreshuffledWeight:
     return dataclasses.replace(weight, n=weight.n + -weight.n % ALIGNMENT)
 
 
-def _multiply(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, backend: str) -> Tensor:
+def _multiply(
+    x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, settings: tuple[str, str]
+) -> Tensor:
     _check(x, weight, bias)
     if x.ndim != 2:
-        return _multiply(x.reshape(-1, weight.k), weight, bias, backend).view(
+        return _multiply(x.reshape(-1, weight.k), weight, bias, settings).view(
             *x.shape[:-1], weight.n
         )
     if weight.n % ALIGNMENT:
         wider = _widened(weight)
         bias = None if bias is None else pad(bias.detach(), (0, wider.n - weight.n))
-        return _multiply(x, wider, bias, backend)[:, : weight.n].clone(
+        return _multiply(x, wider, bias, settings)[:, : weight.n].clone(
             memory_format=torch.contiguous_format
         )
-    plan, m = _plan(weight, x.dtype, backend), x.shape[0]
+    plan, m = _plan(weight, x.dtype, settings), x.shape[0]
     y = x.new_empty(m, weight.n)
     if bias is not None and (bias.data_ptr() % _ADDRESS_ALIGNMENT or not bias.is_contiguous()):
         bias = bias.clone(memory_format=torch.contiguous_format)
@@ -124,7 +136,7 @@ def _multiply(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, backend
 _library = torch.library.Library("ckq", "DEF")
 _library.define(
     "linear(Tensor x, Tensor words, Tensor scales, Tensor? zeros, Tensor? bias, "
-    "int n, int k, int group, str backend) -> Tensor"
+    "int n, int k, int group, str backend, str dequant) -> Tensor"
 )
 
 
@@ -138,8 +150,11 @@ def _operator(
     k: int,
     group: int,
     backend: str,
+    dequant: str,
 ) -> Tensor:
-    return _multiply(x, PreshuffledWeight(words, scales, zeros, n, k, group), bias, backend)
+    return _multiply(
+        x, PreshuffledWeight(words, scales, zeros, n, k, group), bias, (backend, dequant)
+    )
 
 
 def _shape_only(

@@ -3,8 +3,13 @@
 import bisect
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
+
 from vllm_ckq.backends.base import Kernel, Launch, Problem
-from vllm_ckq.ops.choice import choose
+from vllm_ckq.layouts import PreshuffledWeight
+from vllm_ckq.ops.choice import choose, needs_timing
+from vllm_ckq.ops.settings import Settings
+from vllm_ckq.ops.tuning import tuned_table
 
 # The choice at each of these serves the token counts just below it; the last also serves all above.
 _PLANNED_TOKENS = (2, 4, 8, *range(16, 512, 16), *range(512, 2048, 32), *range(2048, 16385, 128))
@@ -24,8 +29,12 @@ def kernel_table(problem: Problem, backend: str) -> list[tuple[int, Kernel]]:
 class Plan:
     """Compiles every kernel of a layer's table at once, so that no later call compiles."""
 
-    def __init__(self, problem: Problem, backend: str) -> None:
-        self.table = kernel_table(problem, backend)
+    def __init__(self, weight: PreshuffledWeight, dtype: torch.dtype, settings: Settings) -> None:
+        problem, backend = Problem.of(weight, dtype, settings.dequant), settings.backend
+        timed = needs_timing(problem, backend)
+        self.table = (
+            tuned_table(problem, backend, weight) if timed else kernel_table(problem, backend)
+        )
         kernels = {kernel for _, kernel in self.table}
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda kernel: kernel.compile(problem), kernels))

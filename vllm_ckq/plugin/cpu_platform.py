@@ -1,5 +1,6 @@
 """Runs vLLM's GPU wheel on a CPU, slowly, for tests and the demo. `CKQ_CPU=1` turns it on."""
 
+import os
 from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
@@ -22,4 +23,7 @@ class TorchCpuPlatform(CpuPlatform):
             vllm_config.parallel_config.worker_cls = "vllm_ckq.plugin.cpu_worker.TorchCpuWorker"
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
+        if vllm_config.model_config and vllm_config.model_config.enforce_eager:
+            # Sharded embeddings compile even then, and Inductor would need a C++ compiler.
+            os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
         super().check_and_update_config(vllm_config)

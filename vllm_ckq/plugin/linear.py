@@ -1,5 +1,6 @@
 """The linear method. It extends no stock method, since model code reads those methods' weights."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class CkqLinearMethod(vllm.LinearMethodBase):
 
     def __init__(self, prefix: str, scheme: Scheme) -> None:
         self.prefix, self.scheme = prefix, scheme
-        self.backend = current_settings().backend
+        self.settings = dataclasses.asdict(current_settings())
         self.scale_dtype: torch.dtype | None = None
 
     def create_weights(
@@ -62,7 +63,7 @@ class CkqLinearMethod(vllm.LinearMethodBase):
             *weight.shape,
             f"group {self.scheme.group}" if self.scheme.group else "per channel",
             "symmetric" if weight.zeros is None else "asymmetric",
-            warm_up(weight, self.shard.dtype, backend=self.backend),
+            warm_up(weight, self.shard.dtype, **self.settings),
         )
 
     def apply(self, layer: Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -73,4 +74,4 @@ class CkqLinearMethod(vllm.LinearMethodBase):
         )
         zeros = None if self.scheme.zeros is None else getattr(layer, self.scheme.zeros.name)
         weight = PreshuffledWeight(words, scales, zeros, self.n, self.k, self.group)
-        return linear(x, weight, bias, backend=self.backend)
+        return linear(x, weight, bias, **self.settings)

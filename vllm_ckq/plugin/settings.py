@@ -1,17 +1,10 @@
 """Settings from `--additional-config '{"ckq": {...}}'`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
 from vllm_ckq.layouts import LAYOUT_VERSION
-from vllm_ckq.ops.choice import check_backend
+from vllm_ckq.ops.settings import Settings
 from vllm_ckq.plugin.internals import get_current_vllm_config
-
-
-@dataclass(frozen=True)
-class Settings:
-    """See docs/serving.md."""
-
-    backend: str = "auto"
 
 
 def current_settings() -> Settings:
@@ -22,6 +15,4 @@ def current_settings() -> Settings:
     given, known = additional.get("ckq", {}), [field.name for field in fields(Settings)]
     if not isinstance(given, dict) or not set(given) <= set(known):
         raise ValueError(f"the ckq settings are {known}, but --additional-config has {given!r}")
-    settings = Settings(**given)
-    check_backend(settings.backend)
-    return settings
+    return Settings(**given)

@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 from vllm_ckq.backends.base import Problem, Target
+from vllm_ckq.backends.hip import clang
 from vllm_ckq.cache import cached
+from vllm_ckq.layouts.fragments import CHUNK_K
 
 SOURCES = Path(__file__).parents[2] / "kernels"
 CPP_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "float"}
@@ -24,17 +26,22 @@ def compile_kernel(source: str, problem: Problem, macros: Mapping[str, int | str
         "GROUP": problem.group,
         "ZEROS": int(problem.has_zeros),
     }
+    if not problem.target.sm:
+        formats |= {"RAGGED": int(problem.k % CHUNK_K != 0), "DEQUANT": problem.dequant.upper()}
     lines = [f"#define {name} {value}" for name, value in {**formats, **macros}.items()]
     return _build("\n".join([*lines, f'#include "{source}"\n']), problem.target)
 
 
 @functools.cache
-def _all_sources() -> str:
+def all_sources() -> str:
+    """Return the text of every C++ source, for cache keys."""
     return "".join(path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.*")))
 
 
 @functools.cache
 def _build(text: str, target: Target) -> bytes:
+    if not target.sm:
+        return clang.build(text, target.arch, SOURCES, text + all_sources())
     with _importing:
         from cuda.bindings import nvrtc
         from cuda.core import Program, ProgramOptions
@@ -45,4 +52,4 @@ def _build(text: str, target: Target) -> bytes:
         options = ProgramOptions(arch=arch, std="c++17", include_path=str(SOURCES))
         return bytes(Program(text, "c++", options).compile("cubin").code)
 
-    return cached("kernels", f"{arch} {nvrtc.nvrtcVersion()} {text} {_all_sources()}", run_nvrtc)
+    return cached("kernels", f"{arch} {nvrtc.nvrtcVersion()} {text} {all_sources()}", run_nvrtc)

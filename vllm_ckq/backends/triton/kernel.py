@@ -40,6 +40,25 @@ def _per_column(per_group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _centered(
+    words: tl.tensor,
+    zeros: tl.tensor,
+    group_at: tl.tensor,
+    ZEROS: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> tl.tensor:
+    """Load a chunk, and return code - zero point in fp16."""
+    codes = _unpack(tl.load(words), FEATURES)
+    return codes - (_per_column(tl.load(zeros + group_at).to(tl.float16) + 1024) if ZEROS else 1032)
+
+
+@triton.jit
+def _features(first: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Return the feature that stands in each row of the matrix unit's order."""
+    return first + row // 16 * 16 + row % 8 * 2 + row % 16 // 8
+
+
+@triton.jit
 def _dequantize(centered: tl.tensor, scales: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round each product once. bf16 multiplies are avoided: RDNA3 truncates them."""
     if dtype == tl.float16 and scales.dtype == tl.float16:
@@ -84,7 +103,7 @@ def gemm(
     panel = tl.minimum(first_feature // 64 + tile // 4, last_panel).to(tl.int64)
     words += ((panel * chunks * 4 + tile % 4) * 128)[:, None] + tl.arange(0, 128)[None, :]
     row = tl.arange(0, FEATURES)
-    feature = first_feature + row // 16 * 16 + row % 8 * 2 + row % 16 // 8
+    feature = _features(first_feature, row)
     first_scale = tl.minimum(feature // 64, last_panel) * groups * 64 + feature % 64
     scale_at = first_scale[:, None] + 64 * tl.arange(0, (GROUP + 63) // GROUP)[None, :]
     token, column = first_token + tl.arange(0, TOKENS), tl.arange(0, 64)
@@ -93,11 +112,7 @@ def gemm(
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
     for chunk in range(chunks):
         group_at = scale_at + chunk * 64 // GROUP * 64
-        codes = _unpack(tl.load(words + chunk * 512), FEATURES)
-        if ZEROS:
-            centered = codes - _per_column(tl.load(zeros + group_at).to(tl.float16) + 1024)
-        else:
-            centered = codes - 1032
+        centered = _centered(words + chunk * 512, zeros, group_at, ZEROS, FEATURES)
         weights = _dequantize(centered, tl.load(scales + group_at), y.dtype.element_ty)
         tokens = tl.load(x + chunk * 64, column[:, None] < k - chunk * 64, 0)
         if MATRIX_UNIT:
@@ -113,3 +128,27 @@ def gemm(
     feature = first_feature + row
     y += token.to(tl.int64)[:, None] * n + feature[None, :]
     tl.store(y, out, (token < m)[:, None] & (feature < n)[None, :])
+
+
+@triton.jit
+def expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    dense: tl.tensor,
+    chunks: tl.tensor,
+    stride: tl.tensor,
+    GROUP: tl.constexpr,
+    ZEROS: tl.constexpr,
+) -> None:
+    """Write one chunk of one panel into a dense matrix, which is padded as the layout is."""
+    chunk, panel = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    words += (panel * chunks + chunk) * 512 + tl.arange(0, 512).reshape(4, 128)
+    feature = _features(0, tl.arange(0, 64))[:, None]
+    group = panel * ((chunks * 64 - 1) // GROUP + 1) + chunk * 64 // GROUP
+    group_at = 64 * (group + tl.arange(0, (GROUP + 63) // GROUP)[None, :]) + feature
+    centered = _centered(words, zeros, group_at, ZEROS, 64)
+    weights = _dequantize(centered, tl.load(scales + group_at), dense.dtype.element_ty)
+    tl.store(
+        dense + (panel * 64 + feature) * stride + chunk * 64 + tl.arange(0, 64)[None, :], weights
+    )

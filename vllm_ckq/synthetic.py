@@ -1,4 +1,4 @@
-"""Real models' shapes, and random W4A16 weights for them."""
+"""Real models' shapes, and random W4A16 weights for them, for `ckq check` and the benchmarks."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ckq import QuantizedWeight, nibbles
+from vllm_ckq import nibbles
+from vllm_ckq.weight import QuantizedWeight
 
 HEAD_SIZE = 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -103,39 +104,3 @@ def write_config(model: Model, form: Format, folder: Path) -> None:
         },
     }
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def write_checkpoint(model: Model, form: Format, folder: Path) -> None:
-    """Write a whole model with seeded random weights."""
-    from safetensors.torch import save_file
-
-    def ones(size: int) -> Tensor:
-        return torch.ones(size, dtype=form.dtype)
-
-    torch.manual_seed(0)
-    write_config(model, form, folder)
-    hidden, query, key = model.hidden, model.heads * HEAD_SIZE, model.kv_heads * HEAD_SIZE
-    table = torch.randn(2, model.vocabulary, hidden, device=DEVICE, dtype=form.dtype)
-    ends = {
-        "model.embed_tokens.weight": table[0].cpu(),
-        "lm_head.weight": (table[1] / hidden**0.5).cpu(),
-    }
-    save_file({**ends, "model.norm.weight": ones(hidden)}, folder / "ends.safetensors")
-    linears = {
-        "self_attn.q_proj": (query, hidden),
-        "self_attn.k_proj": (key, hidden),
-        "self_attn.v_proj": (key, hidden),
-        "self_attn.o_proj": (hidden, query),
-        "mlp.gate_proj": (model.intermediate, hidden),
-        "mlp.up_proj": (model.intermediate, hidden),
-        "mlp.down_proj": (hidden, model.intermediate),
-    }
-    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), hidden)
-    norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), HEAD_SIZE)
-    for layer in range(model.layers):
-        tensors = {f"{name}.weight": ones(size) for name, size in norms.items()}
-        for name, shape in linears.items():
-            for part, tensor in stored_tensors(form.random_weight(*shape)).items():
-                tensors[f"{name}.{part}"] = tensor.cpu()
-        named = {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
-        save_file(named, folder / f"layer-{layer}.safetensors")

@@ -1,0 +1,44 @@
+"""Writes a whole model with random weights, for a server to load."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vllm_ckq.synthetic import DEVICE, HEAD_SIZE, Format, Model, stored_tensors, write_config
+
+
+def write_checkpoint(model: Model, form: Format, folder: Path) -> None:
+    """Write a whole model with seeded random weights."""
+
+    def ones(size: int) -> Tensor:
+        return torch.ones(size, dtype=form.dtype)
+
+    torch.manual_seed(0)
+    write_config(model, form, folder)
+    hidden, query, key = model.hidden, model.heads * HEAD_SIZE, model.kv_heads * HEAD_SIZE
+    table = torch.randn(2, model.vocabulary, hidden, device=DEVICE, dtype=form.dtype)
+    ends = {
+        "model.embed_tokens.weight": table[0].cpu(),
+        "lm_head.weight": (table[1] / hidden**0.5).cpu(),
+    }
+    save_file({**ends, "model.norm.weight": ones(hidden)}, folder / "ends.safetensors")
+    linears = {
+        "self_attn.q_proj": (query, hidden),
+        "self_attn.k_proj": (key, hidden),
+        "self_attn.v_proj": (key, hidden),
+        "self_attn.o_proj": (hidden, query),
+        "mlp.gate_proj": (model.intermediate, hidden),
+        "mlp.up_proj": (model.intermediate, hidden),
+        "mlp.down_proj": (hidden, model.intermediate),
+    }
+    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), hidden)
+    norms |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), HEAD_SIZE)
+    for layer in range(model.layers):
+        tensors = {f"{name}.weight": ones(size) for name, size in norms.items()}
+        for name, shape in linears.items():
+            for part, tensor in stored_tensors(form.random_weight(*shape)).items():
+                tensors[f"{name}.{part}"] = tensor.cpu()
+        named = {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
+        save_file(named, folder / f"layer-{layer}.safetensors")

@@ -1,0 +1,126 @@
+// The instructions that the shared kernels need, for RDNA3 and RDNA4 in waves of 32.
+#pragma once
+
+#define DEVICE inline __attribute__((device, always_inline))
+#define HOST_DEVICE inline  // clang evaluates constants at file scope as host code.
+#define KERNEL(threads, blocks) \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void
+#define DYNAMIC_SHARED(name) extern __attribute__((shared, aligned(16))) u8 name[]
+
+constexpr int LANES = 32;
+
+#ifdef __GFX12__
+constexpr bool RDNA4 = true;
+#else
+constexpr bool RDNA4 = false;
+#endif
+
+template <class T, int SIZE> using Vector = T __attribute__((ext_vector_type(SIZE)));
+template <class To, class From> DEVICE To bits_as(From value) { return __builtin_bit_cast(To, value); }
+template <class T> DEVICE T min(T a, T b) { return a < b ? a : b; }
+
+DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE int warp_index() { return __builtin_amdgcn_readfirstlane(thread_index() / LANES); }
+
+// Orders LDS alone, so that global loads stay in flight across it.
+DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+// Keeps the scheduler from moving loads across, whether down to their use or up into spills.
+DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+// Makes the compiler finish `value` here, and start what follows from it no earlier.
+template <class T> DEVICE void pin(T& value) { asm volatile("" : "+v"(value)); }
+
+// A wave runs in lockstep, kernels do not overlap, and nothing is copied asynchronously.
+DEVICE void sync_warp() {}
+DEVICE void wait_for_inputs() {}
+DEVICE void let_next_kernel_start() {}
+DEVICE void close_copy_batch() {}
+template <int PENDING> DEVICE void wait_for_copy_batches() {}
+
+// Arithmetic on pairs.
+
+using Halves = Vector<_Float16, 2>;
+
+// The instruction takes only one literal, so the compiler would use two instructions.
+DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
+  u32 out;
+  asm("v_and_or_b32 %0, %1, %2, %3" : "=v"(out) : "v"(value), "s"(mask), "s"(bits));
+  return out;
+}
+
+DEVICE u32 splat(u32 pair, int half) { return __builtin_amdgcn_perm(pair, pair, half ? 0x03020302 : 0x01000100); }
+
+// The upper halves of two floats: bf16, rounded toward zero.
+DEVICE u32 truncate2(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
+
+// RDNA has packed arithmetic for fp16 alone. Nothing calls these for bf16.
+template <class T> DEVICE u32 add2(u32 a, u32 b) { return bits_as<u32>(bits_as<Halves>(a) + bits_as<Halves>(b)); }
+template <class T> DEVICE u32 mul2(u32 a, u32 b) { return bits_as<u32>(bits_as<Halves>(a) * bits_as<Halves>(b)); }
+template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c);
+
+// Rounds to nearest even.
+template <class T> DEVICE u32 round2(float first, float second) {
+  if constexpr (same<T, f16>) {
+    return bits_as<u32>(Halves{_Float16(first), _Float16(second)});
+  } else {
+    return bits_as<u32>(Vector<__bf16, 2>{__bf16(first), __bf16(second)});
+  }
+}
+
+DEVICE Pair<float> widen(Pair<float> pair) { return pair; }
+DEVICE Pair<float> widen(Pair<bf16> pair) {
+  return {bits_as<float>(pair.bits << 16), bits_as<float>(pair.bits & 0xFFFF0000)};
+}
+DEVICE Pair<float> widen(Pair<f16> pair) {
+  return {float(bits_as<Halves>(pair.bits)[0]), float(bits_as<Halves>(pair.bits)[1])};
+}
+
+// sum + a[0] * b[0] + a[1] * b[1], in fp32.
+template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
+  if constexpr (same<T, f16>) {
+    return __builtin_amdgcn_fdot2(bits_as<Halves>(a), bits_as<Halves>(b), sum, false);
+  } else {
+    return __builtin_amdgcn_fdot2_f32_bf16(bits_as<Vector<short, 2>>(a), bits_as<Vector<short, 2>>(b), sum, false);
+  }
+}
+
+// WMMA. Lane l holds line l % 16 of each operand: on RDNA3 all 16 k, the same in both half-waves, and
+// on RDNA4 the 8 of its half-wave. It gets 8 results for column l % 16.
+
+constexpr int OPERAND_PAIRS = RDNA4 ? 4 : 8;
+using Operand = Vector<u32, OPERAND_PAIRS>;
+using Results = Vector<float, 8>;
+
+DEVICE u32 half_wave() { return thread_index() / 16 % 2; }
+
+// The first of the 8 pairs along k that this lane's operand holds.
+DEVICE u32 first_operand_pair() { return RDNA4 ? 4 * half_wave() : 0; }
+
+// RDNA3 deals the rows of a result to the half-waves alternately. When lane l holds this row of
+// `rows`, result i is row 8 * half_wave() + i on both generations.
+DEVICE u32 operand_row() {
+  const u32 line = thread_index() % 16;
+  return RDNA4 ? line : line % 2 * 8 + line / 2;
+}
+
+template <class T> DEVICE Results multiply_add(Operand rows, Operand columns, Results sum) {
+  using F16 = Vector<_Float16, 2 * OPERAND_PAIRS>;
+  using Bf16 = Vector<short, 2 * OPERAND_PAIRS>;
+#ifdef __GFX12__
+#define WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#else
+#define WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#endif
+  if constexpr (same<T, f16>) {
+    return WMMA(f16)(bits_as<F16>(rows), bits_as<F16>(columns), sum);
+  } else {
+    return WMMA(bf16)(bits_as<Bf16>(rows), bits_as<Bf16>(columns), sum);
+  }
+#undef WMMA
+}

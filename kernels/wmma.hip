@@ -1,0 +1,151 @@
+// y = x * W^T + bias on RDNA's WMMA, for many tokens.
+//
+// A workgroup computes 128 features by TOKENS tokens, in steps of 32 k. WMMA shares the ALUs with
+// the dequant work, so each weight is dequantized once for the whole workgroup, into LDS:
+//
+//     global --load--> registers --dequantize--> LDS buffer 1     while
+//                                                LDS buffer 0 --> 8 waves, 64 features x TOKENS / 4
+#include "int4_rdna.h"
+
+constexpr int THREADS = 256, FEATURES = 128, STEP_K = 32, STEP_PAIRS = STEP_K / 2;
+constexpr int STEP_GROUPS = groups_in_step<STEP_K>();
+constexpr int FEATURE_TILES = 4, TOKEN_TILES = TOKENS / 64;  // of one wave
+constexpr int PIECES = TOKENS * 4 / THREADS;                 // 16 bytes of x, for each thread
+
+// Token tiles that run together, so that they stay in the cache while the weights stream past.
+constexpr u32 BAND = 1024 / TOKENS;
+
+// The padding spreads a column of rows over the banks.
+struct alignas(16) Line { u32 pairs[STEP_PAIRS + 4]; };
+struct Buffer { Line weights[FEATURES], tokens[TOKENS]; };
+static_assert(2 * sizeof(Buffer) <= SHARED_BYTES);
+
+// What one thread carries from global memory to LDS in a step.
+struct Cargo {
+  Vector<u32, 4> tokens[PIECES];
+  Vector<u32, 2> words;
+  Pair<Scale> scales[STEP_GROUPS];
+  u32 zeros[STEP_GROUPS];
+};
+
+// A base that is the same for all lanes plus a 32-bit offset costs no vector arithmetic.
+template <class T> DEVICE T load(const void* base, u32 bytes) {
+  return *reinterpret_cast<const T*>(static_cast<const u8*>(base) + bytes);
+}
+
+DEVICE Operand operand(const Line& line, int fragment) {
+  Operand out;
+  const auto* pieces = reinterpret_cast<const Vector<u32, 4>*>(&line.pairs[8 * fragment + first_operand_pair()]);
+#pragma unroll
+  for (int i = 0; i < OPERAND_PAIRS; ++i) out[i] = pieces[i / 4][i % 4];
+  return out;
+}
+
+// The host keeps a tile's rows of x within 4 GiB of its first.
+KERNEL(THREADS, 1)
+wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, const u16* zeros,
+     const Act* bias, Act* y, int m, int n, int k) {
+  DYNAMIC_SHARED(shared);
+  Buffer* buffers = reinterpret_cast<Buffer*>(shared);
+  const u32 thread = thread_index(), wave = warp_index(), chunks = ceil_div(k, CHUNK_K);
+  const u32 steps = ceil_div(k, STEP_K), band_size = BAND * ceil_div(n, FEATURES);
+  const u32 band = block_index() / band_size, inside = block_index() % band_size;
+  const u32 width = min(BAND, ceil_div(m, TOKENS) - band * BAND), token_tile = band * BAND + inside % width;
+  const u32 first_token = token_tile * TOKENS, first_feature = inside / width * FEATURES;
+
+  // Panels and tokens past the edge repeat the last; their results are dropped.
+  const u64 panel = min<u32>(first_feature / PANEL_ROWS + wave / 4, (n - 1) / PANEL_ROWS);
+  words += panel * chunks * PANEL_TILES * LANES;
+  scales += panel * group_count(chunks) * (PANEL_ROWS / 2);
+  zeros += panel * group_count(chunks) * (PANEL_ROWS / 2);
+  x += first_token * x_stride;
+  const u32 pair = thread / 4, quad = thread % 4;
+  u32 token_bytes[PIECES];
+#pragma unroll
+  for (int i = 0; i < PIECES; ++i) {
+    token_bytes[i] = min<u32>(pair + 64 * i, m - 1 - first_token) * u32(2 * x_stride);
+  }
+
+  auto fetch = [&](u32 step) __attribute__((always_inline)) {
+    Cargo cargo;
+    const bool past_k = RAGGED && step * STEP_K + 8 * quad >= k;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      cargo.tokens[i] = load<Vector<u32, 4>>(x + step * STEP_K, token_bytes[i] + (past_k ? 0 : 16 * quad));
+    }
+    const u8* chunk = reinterpret_cast<const u8*>(words + step / 2 * PANEL_TILES * LANES);
+    cargo.words = load<Vector<u32, 2>>(chunk + step % 2 * 8, thread % 128 * sizeof(Words));
+#pragma unroll
+    for (int g = 0; g < STEP_GROUPS; ++g) {
+      const u32 first = (step * STEP_K / GROUP + g) * (PANEL_ROWS / 2);
+      cargo.scales[g] = load<Pair<Scale>>(scales + first, pair % 32 * sizeof(Pair<Scale>));
+      cargo.zeros[g] = ZEROS ? load<u16>(zeros + first, pair % 32 * sizeof(u16)) : SYMMETRIC_ZEROS;
+    }
+    return cargo;
+  };
+
+  auto unload = [&](const Cargo& cargo, u32 step, Buffer& to) __attribute__((always_inline)) {
+    const bool past_k = RAGGED && step * STEP_K + 8 * quad >= k;
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i) {
+      *reinterpret_cast<Vector<u32, 4>*>(&to.tokens[pair + 64 * i].pairs[4 * quad]) = past_k ? 0 : cargo.tokens[i];
+    }
+#pragma unroll
+    for (int f = 0; f < 2; ++f) {
+      const Words weights = dequantize(cargo.words[f], cargo.scales[f % STEP_GROUPS], cargo.zeros[f % STEP_GROUPS]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) to.weights[2 * pair + j % 2].pairs[8 * f + j / 2 * 4 + quad] = weights.at[j];
+    }
+  };
+
+  Results sums[TOKEN_TILES][FEATURE_TILES] = {};
+  const u32 own_feature = wave % 2 * 64, own_token = wave / 2 * (TOKENS / 4) + thread % 16;
+  auto multiply = [&](const Buffer& from) __attribute__((always_inline)) {
+#pragma unroll
+    for (int f = 0; f < 2; ++f) {
+      Operand weights[FEATURE_TILES];
+#pragma unroll
+      for (int j = 0; j < FEATURE_TILES; ++j) weights[j] = operand(from.weights[own_feature + 16 * j + operand_row()], f);
+#pragma unroll
+      for (int i = 0; i < TOKEN_TILES; ++i) {
+        const Operand tokens = operand(from.tokens[own_token + 16 * i], f);
+#pragma unroll
+        for (int j = 0; j < FEATURE_TILES; ++j) sums[i][j] = multiply_add<Act>(weights[j], tokens, sums[i][j]);
+      }
+      keep_order();
+    }
+  };
+
+  // Token tiles start 256 bytes apart along K and wrap around. Otherwise, at a row stride that is a
+  // power of two, all workgroups would ask the same memory channel at the same time.
+  u32 step = 4 * token_tile % steps;
+  unload(fetch(step), step, buffers[0]);
+  sync_block();
+#pragma unroll 1
+  for (u32 done = 0; done < steps; ++done) {
+    step = step + 1 == steps ? 0 : step + 1;  // The last round fetches the first step again, unused.
+    const Cargo cargo = fetch(step);
+    keep_order();
+    multiply(buffers[done % 2]);
+    unload(cargo, step, buffers[1 - done % 2]);
+    sync_block();
+  }
+
+#pragma unroll
+  for (int j = 0; j < FEATURE_TILES; ++j) {
+    const u32 feature = first_feature + own_feature + 16 * j + 8 * half_wave();
+    if (feature >= n) continue;
+    const Words offsets = bias ? *reinterpret_cast<const Words*>(bias + feature) : Words{};
+#pragma unroll
+    for (int i = 0; i < TOKEN_TILES; ++i) {
+      const u32 token = first_token + own_token + 16 * i;
+      Words out;
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const Pair<float> offset = widen(Pair<Act>{offsets.at[p]});
+        out.at[p] = round2<Act>(sums[i][j][2 * p] + offset.first, sums[i][j][2 * p + 1] + offset.second);
+      }
+      if (token < m) *reinterpret_cast<Words*>(y + u64(token) * n + feature) = out;
+    }
+  }
+}

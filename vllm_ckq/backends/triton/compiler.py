@@ -1,0 +1,58 @@
+"""Compiles Triton kernels ahead of time, with a fixed signature.
+
+Triton's JIT would specialize on argument values and sizes, and so compile again while serving.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from vllm_ckq.backends.base import Problem, Target
+
+POINTERS = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+
+
+def build(kernel: Any, problem: Problem, *signature: Any) -> Any:
+    """Return `kernel`, compiled as `_compile` describes. On a CPU, Triton's interpreter runs it."""
+    if problem.target.is_gpu:
+        return _compile(kernel, problem.target, *signature)
+    if not triton.knobs.runtime.interpret or problem.dtype != torch.float16:
+        # The interpreter's bf16 products are wrong.
+        raise ValueError("on a CPU, the triton backend needs TRITON_INTERPRET=1 and fp16")
+    return kernel
+
+
+@functools.cache
+def _compile(
+    kernel: Any,
+    target: Target,
+    types: tuple[str, ...],
+    multiples: tuple[int, ...],
+    constants: tuple[int, ...],
+    warps: int,
+    stages: int,
+    small_tensors: bool = False,
+) -> Any:
+    """Each run-time argument has a type, and a number that its value is always a multiple of.
+
+    `small_tensors` promises that none exceeds 2 GiB, as the JIT does on AMD when it sees such ones.
+    """
+    hints = {(i,): [["tt.divisibility", multiple]] for i, multiple in enumerate(multiples)}
+    for i, kind in enumerate(types):
+        if small_tensors and kind.startswith("*"):
+            hints[(i,)].append(["tt.pointer_range", 32])
+    source = ASTSource(
+        kernel,
+        dict(zip(kernel.arg_names, types + ("constexpr",) * len(constants), strict=True)),
+        dict(zip(kernel.arg_names[len(types) :], constants, strict=True)),
+        hints,
+    )
+    if target.sm:
+        gpu = GPUTarget("cuda", target.sm, 32)
+    else:
+        gpu = GPUTarget("hip", target.arch, 64 if target.arch.startswith("gfx9") else 32)
+    return triton.compile(source, gpu, {"num_warps": warps, "num_stages": stages})

@@ -1,0 +1,50 @@
+"""Dequantizes into a temporary, and calls the vendor's GEMM. Only long prompts repay that."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from vllm_ckq.backends.base import Launch, Problem
+from vllm_ckq.backends.triton.compiler import POINTERS, build
+from vllm_ckq.backends.triton.kernel import expand
+from vllm_ckq.layouts.fragments import CHUNK_K, PANEL_ROWS, PreshuffledWeight
+
+
+@dataclass(frozen=True)
+class Dense:
+    """The temporary is N x K in x's dtype, and lives only during the call."""
+
+    name: ClassVar[str] = "dense"
+
+    def compile(self, problem: Problem) -> Any:
+        """Build the kernel that dequantizes."""
+        types = (
+            "*i32",
+            POINTERS[problem.scale_dtype],
+            "*u8",
+            POINTERS[problem.dtype],
+            "i32",
+            "i32",
+        )
+        multiples = (16,) * 4 + (1, CHUNK_K)
+        return build(expand, problem, types, multiples, (problem.group, problem.has_zeros), 4, 1)
+
+    def load(self, problem: Problem) -> Launch:
+        """Put the binary on the current device."""
+        kernel, chunks, panels = self.compile(problem), problem.chunks, -(-problem.n // PANEL_ROWS)
+        stride = (chunks | 1) * CHUNK_K  # never a large power of two, whose rows alias in the cache
+
+        def launch(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, y: Tensor) -> None:
+            dense = x.new_empty(panels * PANEL_ROWS, stride)
+            zeros = weight.scales if weight.zeros is None else weight.zeros  # then never read
+            sizes = (chunks, stride, problem.group, problem.has_zeros)
+            kernel[chunks, panels, 1](weight.words, weight.scales, zeros, dense, *sizes)
+            left, right = x.detach()[:, : weight.k], dense[: weight.n, : weight.k].T
+            if bias is None:
+                torch.mm(left, right, out=y)
+            else:
+                torch.addmm(bias.detach(), left, right, out=y)
+
+        return launch

@@ -1,0 +1,143 @@
+"""Lets the device choose: candidates are checked, then timed, and the fastest right one serves."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+import triton
+from filelock import FileLock
+from tqdm import tqdm
+
+from vllm_ckq.backends.base import Kernel, Launch, Problem
+from vllm_ckq.backends.hip.compiler import all_sources
+from vllm_ckq.backends.triton import kernel as triton_kernels
+from vllm_ckq.backends.triton.dense import Dense
+from vllm_ckq.backends.triton.gemm import TritonGemm
+from vllm_ckq.cache import cached, entry_path
+from vllm_ckq.layouts import PreshuffledWeight
+from vllm_ckq.ops.choice import candidates
+from vllm_ckq.ops.trial import TOLERANCE, Trial
+
+logger = logging.getLogger(__name__)
+
+TIMED_TOKENS = (1, 2, 4, 16, 32, 64, 256, 512, 2048)
+"""The winner at each serves the token counts just below it; the last also serves all above."""
+
+
+def _identity(problem: Problem, weight: PreshuffledWeight) -> str:
+    """Return all that a result depends on, apart from the layer's shape."""
+    device = torch.cuda.get_device_name(weight.device) if weight.words.is_cuda else ""
+    versions = torch.__version__, triton.__version__
+    code = all_sources() + triton_kernels.gemm.cache_key + triton_kernels.expand.cache_key
+    return f"{device} {versions} {replace(problem, n=0, k=0)} {code}"
+
+
+def _temporary(kernel: Kernel) -> str | None:
+    """Return which kind of temporary memory the kernel needs, if any."""
+    return (
+        "weight" if isinstance(kernel, Dense) else "x" if getattr(kernel, "repack", False) else None
+    )
+
+
+class Examiner:
+    """Tries kernels on one layer. A kernel that fails once is not tried on it again."""
+
+    def __init__(self, problem: Problem, weight: PreshuffledWeight) -> None:
+        self._problem, self._identity = problem, _identity(problem, weight)
+        self._launches: dict[Kernel, Launch] = {}
+        self.failures: dict[Kernel, str] = {}
+
+    def compile_ahead(self, kernels: set[Kernel]) -> None:
+        """Build C++ kernels in parallel. Triton's compiler can abort, so it runs under a mark."""
+        with ThreadPoolExecutor() as pool:
+            for kernel in kernels:
+                if not isinstance(kernel, (TritonGemm, Dense)):
+                    pool.submit(kernel.compile, self._problem)  # `examine` reports any failure.
+
+    def examine(self, kernel: Kernel, trial: Trial) -> tuple[float, float] | None:
+        """Return the kernel's error and microseconds, or None after a warning that drops it."""
+        if kernel in self.failures:
+            return None
+        # The mark outlives a crash, a hang, or an error that leaves the device unusable.
+        mark = entry_path("running", f"{self._identity} {kernel}")
+        if mark.exists():
+            return self._drop(kernel, f"crashed or hung an earlier start; delete {mark} to retry")
+        with contextlib.suppress(OSError):
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        result = self._attempt(kernel, trial)
+        with contextlib.suppress(OSError):
+            mark.unlink()
+        return result
+
+    def _attempt(self, kernel: Kernel, trial: Trial) -> tuple[float, float] | None:
+        try:
+            if kernel not in self._launches:
+                self._launches[kernel] = kernel.load(self._problem)
+        except Exception as error:
+            return self._drop(kernel, f"failed to compile: {error}")
+        try:
+            if (wrong := trial.error(self._launches[kernel])) > TOLERANCE:
+                return self._drop(kernel, f"is wrong by {wrong:.1e} at {trial.m} tokens")
+            return wrong, trial.microseconds(self._launches[kernel])
+        except torch.OutOfMemoryError:
+            return self._drop(kernel, "ran out of memory")
+        except TypeError as error:  # Another version of Triton's launcher; the device is unharmed.
+            return self._drop(kernel, f"failed to launch: {error}")
+
+    def _drop(self, kernel: Kernel, reason: str) -> tuple[float, float] | None:
+        self.failures[kernel] = reason
+        logger.warning("ckq drops %s: it %s", kernel, reason)
+        return None
+
+
+@contextlib.contextmanager
+def exclusive_use() -> Iterator[None]:
+    """Let one process try kernels at a time. So ranks share a choice, and marks mean a crash."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Without a writable cache, each process is on its own.
+            stack.enter_context(FileLock(entry_path("locks", "tuning")))
+        yield
+
+
+def _tune(
+    problem: Problem, weight: PreshuffledWeight, options: dict[int, list[Kernel]]
+) -> list[int]:
+    """Return the position of the winner in each list of options."""
+    examiner, winners = Examiner(problem, weight), []
+    examiner.compile_ahead({kernel for kernels in options.values() for kernel in kernels})
+    # vLLM measures memory only at its largest batch. So going down, a kernel may need a temporary
+    # only if all winners above need the same kind.
+    allowed = {None, "weight", "x"}
+    for m in tqdm(
+        sorted(options, reverse=True), f"ckq times kernels for {problem.n} x {problem.k}"
+    ):
+        trial, times = Trial(problem, weight, m), {}
+        for kernel in options[m]:
+            if _temporary(kernel) in allowed and (result := examiner.examine(kernel, trial)):
+                times[kernel] = result[1]
+        if not times:
+            causes = "; ".join(f"{kernel} {why}" for kernel, why in examiner.failures.items())
+            raise RuntimeError(
+                f"no ckq kernel works for a {problem.n} x {problem.k} layer at {m} tokens on "
+                f"{problem.target.arch}: {causes}"
+            )
+        best = min(times, key=times.__getitem__)
+        allowed &= {None, _temporary(best)}
+        winners.append(options[m].index(best))
+    return winners[::-1]
+
+
+def tuned_table(
+    problem: Problem, backend: str, weight: PreshuffledWeight
+) -> list[tuple[int, Kernel]]:
+    """Return (most tokens, kernel) for each range of token counts, from the cache or by trial."""
+    options = {m: candidates(problem, backend, m) for m in TIMED_TOKENS}
+    key = f"{_identity(problem, weight)} {problem} {options}"
+    with exclusive_use():
+        stored = cached("tuning", key, lambda: json.dumps(_tune(problem, weight, options)).encode())
+    return [(m, options[m][winner]) for m, winner in zip(options, json.loads(stored), strict=True)]

@@ -1,0 +1,61 @@
+"""Real vLLM linear layers outside an engine, so that vLLM's kernels can be timed beside ours."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.linear import RowParallelLinear
+from vllm.model_executor.model_loader.utils import process_weights_after_loading
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from vllm_ckq.synthetic import DEVICE, Format, Model, stored_tensors, write_config
+from vllm_ckq.weight import QuantizedWeight
+
+
+@contextmanager
+def engine_config(model: Model, form: Format, **flags: Any) -> Iterator[Any]:
+    """Make current the config of an engine with these flags, without starting one."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(model, form, Path(folder))
+        small = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 4096}
+        config = EngineArgs(model=folder, **small, **flags).create_engine_config()
+    with set_current_vllm_config(config), set_default_torch_dtype(form.dtype):
+        if not distributed.model_parallel_is_initialized():
+            store = Path(tempfile.mkdtemp(), "store").as_uri()
+            distributed.init_distributed_environment(1, 0, store, 0, current_platform.dist_backend)
+            distributed.initialize_model_parallel(1, 1)
+            init_workspace_manager(torch.device(DEVICE, 0))  # or Marlin clears locks on each call
+        yield config
+
+
+def loaded_layers(config: Any, weights: Sequence[QuantizedWeight]) -> Any:
+    """Return a layer for each weight, as it is before `finish_loading`."""
+    layers = torch.nn.ModuleList()
+    for index, weight in enumerate(weights):
+        n, k = weight.shape
+        options = {"bias": False, "return_bias": False, "prefix": f"model.layers.{index}.linear"}
+        with torch.device(DEVICE):
+            layer = RowParallelLinear(k, n, quant_config=config.quant_config, **options)
+        for name, tensor in stored_tensors(weight).items():
+            parameter = getattr(layer, name)
+            parameter.weight_loader(parameter, tensor)
+        layers.append(layer)
+    return layers
+
+
+def finish_loading(config: Any, layers: Any) -> None:
+    """Let each layer's kernel reorder its weight."""
+    process_weights_after_loading(layers, config.model_config, torch.device(DEVICE))
+
+
+def kernel_name(layer: Any) -> str:
+    """Return the class name of the stock kernel behind a layer."""
+    return type(layer.scheme.kernel).__name__

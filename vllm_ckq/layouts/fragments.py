@@ -72,6 +72,13 @@ def stored_group(columns: int, k: int) -> int:
     return columns if columns % CHUNK_K == 0 else math.gcd(columns, CHUNK_K)
 
 
+def _stored_order(matrix: Tensor) -> Tensor:
+    """Return a padded matrix's elements as [panel, chunk, nibble]."""
+    panels, chunks = matrix.shape[0] // PANEL_ROWS, matrix.shape[1] // CHUNK_K
+    axes = matrix.reshape(panels, *_ROW_AXES, chunks, *_COLUMN_AXES)
+    return axes.permute(_STORED_ORDER).reshape(panels, chunks, -1)
+
+
 def preshuffle(weight: QuantizedWeight) -> PreshuffledWeight:
     """Reorder a weight for the kernels, on the device where it lies."""
     (n, k), (rows, columns) = weight.shape, weight.block
@@ -88,9 +95,7 @@ def preshuffle(weight: QuantizedWeight) -> PreshuffledWeight:
         part = part.repeat_interleave(1 if group == WHOLE_ROW else columns // group, 1)[:, :groups]
         return padded(part, groups).reshape(panels, PANEL_ROWS, groups).mT.contiguous()
 
-    codes = padded(weight.values, chunks * CHUNK_K)
-    codes = codes.reshape(panels, *_ROW_AXES, chunks, *_COLUMN_AXES).permute(_STORED_ORDER)
-    words = nibbles.pack(codes.reshape(panels, chunks, -1))
+    words = nibbles.pack(_stored_order(padded(weight.values, chunks * CHUNK_K)))
     zeros = None if weight.zeros is None else by_panel(weight.zeros)
     shuffled = PreshuffledWeight(words, by_panel(weight.scales), zeros, n, k, group)
     if words.is_cuda:
@@ -108,8 +113,14 @@ def unshuffle(weight: PreshuffledWeight) -> QuantizedWeight:
     def by_row(part: Tensor) -> Tensor:
         return part.mT.flatten(0, 1)[:n, : -(-k // columns)]
 
-    axes = (panels, *_ROW_AXES, chunks, *_COLUMN_AXES)
-    codes = nibbles.unpack(weight.words).view([axes[axis] for axis in _STORED_ORDER])
-    codes = codes.movedim(tuple(range(len(axes))), _STORED_ORDER).reshape(panels * PANEL_ROWS, -1)
+    # On a CPU, one gather inside each chunk is several times faster than the inverse permute.
+    stored = nibbles.unpack(weight.words)
+    places = _stored_order(torch.arange(PANEL_ROWS * CHUNK_K).view(PANEL_ROWS, CHUNK_K)).argsort()
+    codes = stored.gather(2, places.to(weight.device).expand_as(stored))
+    codes = (
+        codes.view(panels, chunks, PANEL_ROWS, CHUNK_K)
+        .transpose(1, 2)
+        .reshape(panels * PANEL_ROWS, -1)
+    )
     zeros = None if weight.zeros is None else by_row(weight.zeros)
     return QuantizedWeight(codes[:n, :k], by_row(weight.scales), (1, columns), zeros)

@@ -13,14 +13,24 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
 
 // Two values of T that travel together. 16-bit pairs stay in one register, first value lowest.
-template <class T> struct Pair { u32 bits; };
-template <> struct alignas(8) Pair<float> { float first, second; };
+template <class T> struct Pair {
+  u32 bits;
+};
+template <> struct alignas(8) Pair<float> {
+  float first, second;
+};
 
-struct alignas(16) Words { u32 at[4]; };
+struct alignas(16) Words {
+  u32 at[4];
+};
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;

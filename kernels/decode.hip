@@ -22,7 +22,8 @@ struct Tokens {
   int m, k;
 };
 
-// Each vendor gives Place, Step, Sums and WarpMemory, and fetch, stage_tokens, accumulate and deposit.
+// Each vendor gives Place, Step, Sums and WarpMemory, and fetch, stage_tokens, accumulate and
+// deposit.
 #ifdef __AMDGCN__
 #include "decode_rdna.h"
 #else
@@ -47,7 +48,8 @@ decode(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales
   Step ring[DEPTH];
 #pragma unroll
   for (int slot = 0; slot < DEPTH; ++slot) {
-    if (warp + slot * WARPS < steps) fetch(ring[slot], words, scales, zeros, place, warp + slot * WARPS);
+    if (warp + slot * WARPS < steps)
+      fetch(ring[slot], words, scales, zeros, place, warp + slot * WARPS);
   }
   wait_for_inputs();
   let_next_kernel_start();

@@ -15,7 +15,8 @@ struct Step {
 };
 
 // Pieces of 8 values. Each token's are permuted differently, so that a column spans all banks.
-// Padding the rows instead would misalign the copies, which costs a quarter of the speed at 8 tokens.
+// Padding the rows instead would misalign the copies, which costs a quarter of the speed at 8
+// tokens.
 struct StagedTokens {
   Words pieces[TOKENS][STEP_K / 8];
   DEVICE Words* at(u32 token, u32 piece) { return &pieces[token][piece ^ token % 8]; }
@@ -32,13 +33,15 @@ struct Place {
   u32 lane, quad = lane % 4, own_pair = (quad / TILES * PANEL_TILES + quad % TILES) * 8 + lane / 4;
 };
 
-DEVICE void fetch(Step& to, const Words* words, const Pair<Scale>* scales, const u16* zeros, const Place& place, u32 step) {
+DEVICE void fetch(Step& to, const Words* words, const Pair<Scale>* scales, const u16* zeros,
+                  const Place& place, u32 step) {
   const auto [lane, quad, own_pair] = place;
   const Words* from = words + step * (CHUNKS * PANEL_TILES * LANES) + lane;
   const u32 pair = step * STEP_K / GROUP * (PANEL_ROWS / 2) + own_pair;
 #pragma unroll
   for (int i = 0; i < CHUNKS * TILES; ++i) {
-    to.words[i / TILES][i % TILES] = load_once(from + (i / TILES * PANEL_TILES + i % TILES) * LANES);
+    to.words[i / TILES][i % TILES] =
+        load_once(from + (i / TILES * PANEL_TILES + i % TILES) * LANES);
   }
 #pragma unroll
   for (int i = 0; i < HELD_PAIRS; ++i) {
@@ -56,7 +59,8 @@ DEVICE void copy_tokens(StagedTokens& to, const Act* x, i64 stride, int m, int k
     const u32 piece = first + thread_index() % LANES, token = piece / PIECES;
     const int column = step * STEP_K + piece % PIECES * 8;
     if (token < TOKENS) {
-      copy_async(to.at(token, piece % PIECES), x + token * stride + column, token < m && column < k);
+      copy_async(to.at(token, piece % PIECES), x + token * stride + column,
+                 token < m && column < k);
     }
   }
 }
@@ -65,7 +69,8 @@ DEVICE void stage_tokens(WarpMemory& mine, int slot, const Tokens& x, int step) 
   copy_tokens(mine.x[slot], x.values, x.stride, x.m, x.k, step);
 }
 
-DEVICE void accumulate(Sums& sums, const Step& step, WarpMemory& mine, int slot, const Tokens&, int) {
+DEVICE void accumulate(Sums& sums, const Step& step, WarpMemory& mine, int slot, const Tokens&,
+                       int) {
   StagedTokens& staged = mine.x[slot];
   const u32 lane = thread_index() % LANES;
   Words x[TOKEN_TILES];
@@ -88,7 +93,8 @@ DEVICE void accumulate(Sums& sums, const Step& step, WarpMemory& mine, int slot,
         const Words weights = center[t](step.words[word / 4][t].at[word % 4]);
 #pragma unroll
         for (int i = 0; i < TOKEN_TILES; ++i) {
-          multiply_add<Act>(unscaled[t][i], weights, x[i].at[word % 2 * 2], x[i].at[word % 2 * 2 + 1]);
+          multiply_add<Act>(unscaled[t][i], weights, x[i].at[word % 2 * 2],
+                            x[i].at[word % 2 * 2 + 1]);
         }
       }
     }
@@ -97,7 +103,8 @@ DEVICE void accumulate(Sums& sums, const Step& step, WarpMemory& mine, int slot,
       const Pair<float> scale = widen(from_quad(step.scales[pair / 4], pair % 4));
 #pragma unroll
       for (int i = 0; i < TOKEN_TILES * 4; ++i) {
-        sums[t][i / 4][i % 4] += unscaled[t][i / 4][i % 4] * (i % 4 < 2 ? scale.first : scale.second);
+        sums[t][i / 4][i % 4] +=
+            unscaled[t][i / 4][i % 4] * (i % 4 < 2 ? scale.first : scale.second);
       }
     }
   }
@@ -109,7 +116,8 @@ DEVICE void deposit(WarpMemory& mine, const Sums& sums, const Place& place) {
   for (int t = 0; t < TILES; ++t) {
 #pragma unroll
     for (int i = 0; i < TOKEN_TILES * 4; ++i) {
-      const u32 token = i / 4 * 8 + lane % 4 * 2 + i % 2, row = t * TILE_ROWS + lane / 4 * 2 + i % 4 / 2;
+      const u32 token = i / 4 * 8 + lane % 4 * 2 + i % 2,
+                row = t * TILE_ROWS + lane / 4 * 2 + i % 4 / 2;
       if (token < TOKENS) mine.sums[token][row] = sums[t][i / 4][i % 4];
     }
   }

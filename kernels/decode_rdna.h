@@ -1,5 +1,5 @@
-// A wave's part of decode.hip on RDNA. A lane owns one pair of rows and loads all four of its quads,
-// 64 adjacent bytes a chunk, so its scales and its sums are its own.
+// A wave's part of decode.hip on RDNA. A lane owns one pair of rows and loads all four of its
+// quads, 64 adjacent bytes a chunk, so its scales and its sums are its own.
 //
 // Up to 4 tokens use dot2: 32 lanes cover a panel, and the tokens are the same for all of them.
 // More use WMMA, with the weights as its columns: 16 lanes cover two tiles.
@@ -15,7 +15,9 @@ static_assert(ROW_PAIRS == (DOT ? 32 : 16));
 constexpr int QUADS = !DOT && RDNA4 ? 2 : 4;
 DEVICE u32 first_quad() { return QUADS == 2 ? 2 * half_wave() : 0; }
 
-struct Place { u32 lane, pair = lane % ROW_PAIRS; };
+struct Place {
+  u32 lane, pair = lane % ROW_PAIRS;
+};
 
 struct Step {
   Words words[CHUNKS][QUADS];
@@ -30,18 +32,22 @@ struct Step {
   }
 };
 
-struct WarpMemory { float sums[TOKENS][ROWS + 4]; };
+struct WarpMemory {
+  float sums[TOKENS][ROWS + 4];
+};
 
 // For each of the lane's two rows: one sum for each token, or eight for each tile of tokens.
 constexpr int HELD_TOKENS = DOT ? TOKENS : 8 * TOKEN_TILES;
 using Sums = float[2][HELD_TOKENS];
 
-DEVICE void fetch(Step& to, const Words* words, const Pair<Scale>* scales, const u16* zeros, Place place, u32 step) {
+DEVICE void fetch(Step& to, const Words* words, const Pair<Scale>* scales, const u16* zeros,
+                  Place place, u32 step) {
   const Words* from = words + step * (CHUNKS * PANEL_TILES * LANES);
   const u32 first_pair = step * STEP_K / GROUP * (PANEL_ROWS / 2);
 #pragma unroll
   for (int i = 0; i < CHUNKS * QUADS; ++i) {
-    to.words[i / QUADS][i % QUADS] = from[i / QUADS * PANEL_TILES * LANES + 4 * place.pair + first_quad() + i % QUADS];
+    to.words[i / QUADS][i % QUADS] =
+        from[i / QUADS * PANEL_TILES * LANES + 4 * place.pair + first_quad() + i % QUADS];
   }
 #pragma unroll
   for (int g = 0; g < STEP_GROUPS; ++g) {
@@ -54,8 +60,8 @@ DEVICE void fetch(Step& to, const Words* words, const Pair<Scale>* scales, const
 // Tokens come straight from the cache.
 DEVICE void stage_tokens(WarpMemory&, int, const Tokens&, int) {}
 
-// The pairs of a token's 16 columns that go with this lane's quads: those of the low half of k, then
-// those of the high half. Columns past K are zeros, and tokens past M repeat the last.
+// The pairs of a token's 16 columns that go with this lane's quads: those of the low half of k,
+// then those of the high half. Columns past K are zeros, and tokens past M repeat the last.
 DEVICE Vector<u32, 2 * QUADS> token_pairs(const Tokens& x, int token, int first_column) {
   using Piece = Vector<u32, QUADS>;
   const Act* row = x.values + min(token, x.m - 1) * x.stride + 2 * first_quad();
@@ -73,7 +79,8 @@ DEVICE Vector<u32, 2 * QUADS> token_pairs(const Tokens& x, int token, int first_
 
 #if DOT
 // bf16 multiplies by biased codes, and takes the bias out once a group, through the tokens' sums.
-DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens& x, int first_column) {
+DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens& x,
+                           int first_column) {
   constexpr u32 ONES = same<Act, f16> ? 0x3C003C00 : 0x3F803F80;
   float token_sums[TOKENS] = {};
 #pragma unroll
@@ -83,7 +90,8 @@ DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens
     for (int quad = 0; quad < QUADS; ++quad) {
       const u32 packed = step.word(word, quad);
       if constexpr (same<Act, f16>) weights[quad] = center(packed, step.zeros[g]);
-      for (int j = 0; j < 4 && same<Act, bf16>; ++j) weights[quad].at[j] = Biased<Act>::pair(packed, j);
+      for (int j = 0; j < 4 && same<Act, bf16>; ++j)
+        weights[quad].at[j] = Biased<Act>::pair(packed, j);
     }
 #pragma unroll
     for (int t = 0; t < TOKENS; ++t) {
@@ -102,11 +110,13 @@ DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens
   }
 #pragma unroll
   for (int i = 0; i < 2 * TOKENS && same<Act, bf16>; ++i) {
-    unscaled[i % 2][i / 2] -= float(zero_of(step.zeros[g], i % 2) + Biased<Act>::power(0)) * token_sums[i / 2];
+    unscaled[i % 2][i / 2] -=
+        float(zero_of(step.zeros[g], i % 2) + Biased<Act>::power(0)) * token_sums[i / 2];
   }
 }
 #else
-DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens& x, int first_column) {
+DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens& x,
+                           int first_column) {
   Results results[2][TOKEN_TILES] = {};
 #pragma unroll
   for (int word = g * GROUP_WORDS; word < (g + 1) * GROUP_WORDS; ++word) {
@@ -119,14 +129,16 @@ DEVICE void multiply_group(Sums& unscaled, const Step& step, int g, const Tokens
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; ++t) {
       const Operand tokens = token_pairs(x, 16 * t + operand_row(), first_column + 16 * word);
-      for (int row = 0; row < 2; ++row) results[row][t] = multiply_add<Act>(tokens, weights[row], results[row][t]);
+      for (int row = 0; row < 2; ++row)
+        results[row][t] = multiply_add<Act>(tokens, weights[row], results[row][t]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * TOKEN_TILES; ++i) pin(results[i % 2][i / 2]);
     keep_order();
   }
 #pragma unroll
-  for (int i = 0; i < 2 * HELD_TOKENS; ++i) unscaled[i % 2][i / 2] = results[i % 2][i / 16][i / 2 % 8];
+  for (int i = 0; i < 2 * HELD_TOKENS; ++i)
+    unscaled[i % 2][i / 2] = results[i % 2][i / 16][i / 2 % 8];
 }
 #endif
 

@@ -4,7 +4,9 @@
 
 constexpr int WARPGROUP = 4 * LANES;
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 DEVICE u32 cluster_rank() {
   u32 rank;
@@ -18,7 +20,7 @@ DEVICE void meet_cluster() {
 }
 
 DEVICE void sync_warpgroup(int index) {
-  asm volatile("bar.sync %0, %1;" :: "r"(index + 1), "n"(WARPGROUP) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(index + 1), "n"(WARPGROUP) : "memory");
 }
 
 // The address of the same variable in another block of the cluster.
@@ -33,76 +35,95 @@ struct Barrier {
   u64 state;
 
   DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals));
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
   }
-  DEVICE static void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+  DEVICE static void publish() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
   DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   DEVICE void arrive_at(u32 rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
-                 :: "r"(peer_address(this, rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
+                 : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
   }
   DEVICE void wait(u32 parity) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
-                 "  @!done bra again; }" :: "r"(shared_address(this)), "r"(parity) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "  @!done bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
   }
 };
 
 DEVICE void prefetch_map(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 DEVICE void copy_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&done)) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&done))
+      : "memory");
 }
 
-// Copies a box to the same place in the first RECEIVERS blocks of the cluster, or to this block alone.
-// Elements outside the tensor arrive as zeros.
+// Copies a box to the same place in the first RECEIVERS blocks of the cluster, or to this block
+// alone. Elements outside the tensor arrive as zeros.
 template <int RECEIVERS>
 DEVICE void load_box(void* to, const TensorMap& map, int column, int row, Barrier& done) {
 #define LOAD_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define OPERANDS "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
+#define OPERANDS \
+  "r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&done))
   if constexpr (RECEIVERS == 1) {
-    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" :: OPERANDS : "memory");
+    asm volatile(LOAD_BOX " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
   } else {
-    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
-                 :: OPERANDS, "h"(u16((1 << RECEIVERS) - 1)) : "memory");
+    asm volatile(LOAD_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS,
+                 "h"(u16((1 << RECEIVERS) - 1))
+                 : "memory");
   }
 #undef OPERANDS
 #undef LOAD_BOX
 }
 
 // Makes this thread's shared-memory stores visible to the copy engine.
-DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Elements outside the tensor are dropped.
 DEVICE void store_box(const TensorMap& map, int column, int row, const void* from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
-               "cp.async.bulk.commit_group;"
-               :: "l"(&map), "r"(column), "r"(row), "r"(shared_address(from)) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(column), "r"(row), "r"(shared_address(from))
+      : "memory");
 }
 
-DEVICE void wait_until_boxes_are_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+DEVICE void wait_until_boxes_are_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // Writes 16 bytes into a peer's shared memory, and counts them on its barrier.
 DEVICE void send(void* to, const float* values, Barrier& done, u32 rank) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               :: "r"(peer_address(to, rank)), "f"(values[0]), "f"(values[1]), "f"(values[2]),
-                  "f"(values[3]), "r"(peer_address(&done, rank)) : "memory");
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
+          "r"(peer_address(to, rank)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(peer_address(&done, rank))
+      : "memory");
 }
 
 template <int COUNT> DEVICE void give_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT));
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT> DEVICE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT));
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 // Describes rows of 128 bytes under the 128-byte swizzle: eight rows make 1024 bytes.
@@ -114,17 +135,19 @@ DEVICE void open_mma_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 DEVICE void close_mma_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING> DEVICE void wait_for_mma_batches() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving a use of `value` across a wait, which it cannot see through.
-DEVICE void pin(float& value) { asm volatile("" : "+f"(value) :: "memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Starts sum[64 rows x TOKENS] = weights[64 x 16 k] * x[16 k x TOKENS] + (add ? sum : 0). The
-// instruction lists every register of `sum`, so the host spells it out as WGMMA_TEXT and WGMMA_SUMS.
+// instruction lists every register of `sum`, so the host spells it out as WGMMA_TEXT and
+// WGMMA_SUMS.
 DEVICE void start_mma(float (&sum)[TOKENS / 2], const Words& weights, u64 x, bool add) {
-  asm volatile(WGMMA_TEXT : WGMMA_SUMS
-               : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]), "l"(x),
-                 "r"(u32(add)));
+  asm volatile(WGMMA_TEXT
+               : WGMMA_SUMS
+               : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]),
+                 "l"(x), "r"(u32(add)));
 }

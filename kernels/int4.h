@@ -1,13 +1,14 @@
 // The int4 dequant operation. A word holds one lane's share of a 16x16 fragment: nibbles j and
-// j + 4 are the two neighbours along K in operand register j, which belongs to the lane's row j % 2.
+// j + 4 are the two neighbours along K in operand register j, which belongs to the lane's row j
+// % 2.
 #pragma once
 #include "common.h"
 
 constexpr u32 SYMMETRIC_ZEROS = 0x0808;
 
-// A code placed in the low mantissa bits of a power of two reads as that power plus the code, so one
-// logic instruction converts two codes. fp16 has room for the second row's nibble where it lies,
-// under the power 64; that saves two of the three shifts.
+// A code placed in the low mantissa bits of a power of two reads as that power plus the code, so
+// one logic instruction converts two codes. fp16 has room for the second row's nibble where it
+// lies, under the power 64; that saves two of the three shifts.
 template <class T> struct Biased {
   static constexpr bool HALF = same<T, f16>;
 
@@ -34,7 +35,8 @@ struct Centered {
   DEVICE explicit Centered(u32 zeros = SYMMETRIC_ZEROS) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      minus[row] = zero_of(zeros, row) * (0x10001 << Codes::place(row)) + (Codes::power_bits(row) | 0x80008000);
+      minus[row] = zero_of(zeros, row) * (0x10001 << Codes::place(row)) +
+                   (Codes::power_bits(row) | 0x80008000);
     }
   }
 

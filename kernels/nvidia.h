@@ -88,7 +88,8 @@ DEVICE Pair<float> widen(Pair<bf16> pair) {
 DEVICE Pair<float> widen(Pair<f16> pair) {
   Pair<float> out;
   asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
-      : "=f"(out.first), "=f"(out.second) : "r"(pair.bits));
+      : "=f"(out.first), "=f"(out.second)
+      : "r"(pair.bits));
   return out;
 }
 
@@ -98,7 +99,8 @@ DEVICE Pair<float> widen(Pair<f16> pair) {
 DEVICE Words load_once(const Words* from) {
   Words out;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3]) : "l"(from));
+               : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3])
+               : "l"(from));
   return out;
 }
 
@@ -106,7 +108,8 @@ template <class T> DEVICE Pair<T> load_once(const Pair<T>* from) {
   Pair<T> out;
   if constexpr (same<T, float>) {
     asm volatile("ld.global.nc.v2.f32 {%0, %1}, [%2];"
-                 : "=f"(out.first), "=f"(out.second) : "l"(from));
+                 : "=f"(out.first), "=f"(out.second)
+                 : "l"(from));
   } else {
     asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(out.bits) : "l"(from));
   }
@@ -125,14 +128,15 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 // Starts a copy of 16 bytes, or writes zeros without reading `from`.
 DEVICE void copy_async(void* to, const void* from, bool read) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(to)), "l"(from), "r"(read ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(read ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING> DEVICE void wait_for_copy_batches() {
-  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Four 8x8 blocks in the matrix unit's order. Lane l names row l % 8 of block l / 8.
@@ -140,18 +144,24 @@ DEVICE Words load_matrices(const void* row) {
   Words out;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out.at[0]), "=r"(out.at[1]), "=r"(out.at[2]), "=r"(out.at[3])
-               : "r"(shared_address(row)) : "memory");
+               : "r"(shared_address(row))
+               : "memory");
   return out;
 }
 
 // sum[16 rows x 8 tokens] += weights[16 rows x 16 k] * x[16 k x 8 tokens]
 template <class T> DEVICE void multiply_add(float (&sum)[4], Words weights, u32 x0, u32 x1) {
-#define MMA(type)                                                                             \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                          \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                \
-      : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]),       \
-        "r"(x0), "r"(x1))
-  if constexpr (same<T, f16>) { MMA("f16"); } else { MMA("bf16"); }
+#define MMA(type)                                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                     \
+      ".f32 "                                                                                    \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                                   \
+      : "r"(weights.at[0]), "r"(weights.at[1]), "r"(weights.at[2]), "r"(weights.at[3]), "r"(x0), \
+        "r"(x1))
+  if constexpr (same<T, f16>) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
 #undef MMA
 }

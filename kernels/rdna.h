@@ -16,7 +16,9 @@ constexpr bool RDNA4 = false;
 #endif
 
 template <class T, int SIZE> using Vector = T __attribute__((ext_vector_type(SIZE)));
-template <class To, class From> DEVICE To bits_as(From value) { return __builtin_bit_cast(To, value); }
+template <class To, class From> DEVICE To bits_as(From value) {
+  return __builtin_bit_cast(To, value);
+}
 template <class T> DEVICE T min(T a, T b) { return a < b ? a : b; }
 
 DEVICE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
@@ -54,14 +56,22 @@ DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
   return out;
 }
 
-DEVICE u32 splat(u32 pair, int half) { return __builtin_amdgcn_perm(pair, pair, half ? 0x03020302 : 0x01000100); }
+DEVICE u32 splat(u32 pair, int half) {
+  return __builtin_amdgcn_perm(pair, pair, half ? 0x03020302 : 0x01000100);
+}
 
 // The upper halves of two floats: bf16, rounded toward zero.
-DEVICE u32 truncate2(u32 first, u32 second) { return __builtin_amdgcn_perm(second, first, 0x07060302); }
+DEVICE u32 truncate2(u32 first, u32 second) {
+  return __builtin_amdgcn_perm(second, first, 0x07060302);
+}
 
 // RDNA has packed arithmetic for fp16 alone. Nothing calls these for bf16.
-template <class T> DEVICE u32 add2(u32 a, u32 b) { return bits_as<u32>(bits_as<Halves>(a) + bits_as<Halves>(b)); }
-template <class T> DEVICE u32 mul2(u32 a, u32 b) { return bits_as<u32>(bits_as<Halves>(a) * bits_as<Halves>(b)); }
+template <class T> DEVICE u32 add2(u32 a, u32 b) {
+  return bits_as<u32>(bits_as<Halves>(a) + bits_as<Halves>(b));
+}
+template <class T> DEVICE u32 mul2(u32 a, u32 b) {
+  return bits_as<u32>(bits_as<Halves>(a) * bits_as<Halves>(b));
+}
 template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c);
 
 // Rounds to nearest even.
@@ -86,12 +96,13 @@ template <class T> DEVICE float dot2(u32 a, u32 b, float sum) {
   if constexpr (same<T, f16>) {
     return __builtin_amdgcn_fdot2(bits_as<Halves>(a), bits_as<Halves>(b), sum, false);
   } else {
-    return __builtin_amdgcn_fdot2_f32_bf16(bits_as<Vector<short, 2>>(a), bits_as<Vector<short, 2>>(b), sum, false);
+    return __builtin_amdgcn_fdot2_f32_bf16(bits_as<Vector<short, 2>>(a),
+                                           bits_as<Vector<short, 2>>(b), sum, false);
   }
 }
 
-// WMMA. Lane l holds line l % 16 of each operand: on RDNA3 all 16 k, the same in both half-waves, and
-// on RDNA4 the 8 of its half-wave. It gets 8 results for column l % 16.
+// WMMA. Lane l holds line l % 16 of each operand: on RDNA3 all 16 k, the same in both half-waves,
+// and on RDNA4 the 8 of its half-wave. It gets 8 results for column l % 16.
 
 constexpr int OPERAND_PAIRS = RDNA4 ? 4 : 8;
 using Operand = Vector<u32, OPERAND_PAIRS>;

@@ -20,11 +20,12 @@ constexpr int STEP_K = CHUNKS * CHUNK_K, STEP_GROUPS = groups_in_step<STEP_K>();
 constexpr int STEP_WORDS = STEP_K / 16, GROUP_WORDS = STEP_WORDS / STEP_GROUPS;
 constexpr int PAIRS = PANEL_ROWS / 2, MAX_SPLITS = 8;
 
-// Fragments are dequantized in batches, one while the matrix unit works on the other. The host turns
-// OVERLAP off if the assembler mishandles that: see vllm_ckq/backends/hazards.py.
+// Fragments are dequantized in batches, one while the matrix unit works on the other. The host
+// turns OVERLAP off if the assembler mishandles that: see vllm_ckq/backends/hazards.py.
 constexpr int BATCH = 2;
 
-// With few tokens, dequantizing is the limit, and a group's sums are fewer to scale than its weights.
+// With few tokens, dequantizing is the limit, and a group's sums are fewer to scale than its
+// weights.
 constexpr bool SCALE_SUMS = TOKENS <= 32 && GROUP_WORDS >= 8;
 
 // Large tiles need the registers that a whole loader warpgroup can hand over.
@@ -93,7 +94,8 @@ struct Schedule {
     first_step = SHARERS > 1 ? 0 : steps * rank / p.splits;
     end_step = SHARERS > 1 ? steps : steps * (rank + 1) / p.splits;
     index = blockIdx.x / cluster, stride = gridDim.x / cluster;
-    token_tiles = ceil_div(p.m, TOKENS), feature_tiles = ceil_div(p.n, SHARERS * PANELS * PANEL_ROWS);
+    token_tiles = ceil_div(p.m, TOKENS),
+    feature_tiles = ceil_div(p.n, SHARERS * PANELS * PANEL_ROWS);
   }
 
   DEVICE bool next_tile() {
@@ -119,7 +121,8 @@ DEVICE void load_weights(Memory& memory, const Problem& p, Schedule work) {
 #pragma unroll
       for (int i = 0; i < PANELS; ++i) {
         const u32 panel = min(work.panel + i, last_panel);  // its results are dropped
-        const u64 chunk = panel * p.chunks + step * CHUNKS, group = panel * groups + step * STEP_K / GROUP;
+        const u64 chunk = panel * p.chunks + step * CHUNKS,
+                  group = panel * groups + step * STEP_K / GROUP;
         copy_bytes(to.words[i], p.words + chunk * WARPGROUP, sizeof(to.words[i]), filled);
         copy_bytes(to.scales[i], p.scales + group * PAIRS, sizeof(to.scales[i]), filled);
 #if ZEROS
@@ -146,7 +149,8 @@ DEVICE void load_tokens(Memory& memory, const TensorMap& x, Schedule work) {
       filled.arrive_expecting(CHUNKS * sizeof(TokenRows));
 #pragma unroll
       for (int c = 0; c < CHUNKS; ++c) {
-        load_box<SHARERS>(memory.x[at.stage][c][first], x, step * STEP_K + c * CHUNK_K, work.token + first, filled);
+        load_box<SHARERS>(memory.x[at.stage][c][first], x, step * STEP_K + c * CHUNK_K,
+                          work.token + first, filled);
       }
     }
   } while (work.next_tile());
@@ -170,13 +174,15 @@ DEVICE void pin(Sums& sums) {
   for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) pin(sums[i / (TOKENS / 2)][i % (TOKENS / 2)]);
 }
 
-DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Cursor& at, Place place) {
+DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Cursor& at,
+                          Place place) {
   const u32 thread = place.warp % 4 * LANES + place.lane;
   u32 previous = 0;
   Sums unscaled = {};
   pin(sums);
 #pragma unroll 1
-  for (u32 step = work.first_step; step < work.end_step; ++step, previous = at.stage, at.advance()) {
+  for (u32 step = work.first_step; step < work.end_step;
+       ++step, previous = at.stage, at.advance()) {
     const Weights& from = memory.weights[at.stage];
     const u64 x = operand_descriptor(shared_address(memory.x[at.stage]));
     Words words[CHUNKS][OWN_PANELS];
@@ -191,7 +197,8 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Curs
         const int word = first + i / OWN_PANELS, chunk = word / 4, own = i % OWN_PANELS;
         const int panel = place.panel(own);
         if (word == 0) words[0][own] = from.words[panel][0][thread];
-        if (word % 4 == 0 && chunk + 1 < CHUNKS) words[chunk + 1][own] = from.words[panel][chunk + 1][thread];
+        if (word % 4 == 0 && chunk + 1 < CHUNKS)
+          words[chunk + 1][own] = from.words[panel][chunk + 1][thread];
         if (word % GROUP_WORDS == 0) {
           scale[own] = Scaler<Scale>(from.scales[panel][word / GROUP_WORDS][place.pair()]);
 #if ZEROS
@@ -209,8 +216,8 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Curs
       for (int i = 0; i < BATCH * OWN_PANELS; ++i) {
         const int word = first + i / OWN_PANELS, own = i % OWN_PANELS;
         const int bytes = word / 4 * sizeof(TokenRows) + word % 4 * 32;
-        start_mma(SCALE_SUMS ? unscaled[own] : sums[own], fragments[i / OWN_PANELS][own], x + bytes / 16,
-                  !SCALE_SUMS || word % GROUP_WORDS);
+        start_mma(SCALE_SUMS ? unscaled[own] : sums[own], fragments[i / OWN_PANELS][own],
+                  x + bytes / 16, !SCALE_SUMS || word % GROUP_WORDS);
       }
       close_mma_batch();
       if (SCALE_SUMS && (first + BATCH) % GROUP_WORDS == 0) {
@@ -219,13 +226,15 @@ DEVICE void multiply_tile(Sums& sums, Memory& memory, const Schedule& work, Curs
 #pragma unroll
         for (int i = 0; i < OWN_PANELS * TOKENS / 2; ++i) {
           const int own = i / (TOKENS / 2), j = i % (TOKENS / 2);
-          sums[own][j] += unscaled[own][j] * (j % 4 < 2 ? scale[own].wide.first : scale[own].wide.second);
+          sums[own][j] +=
+              unscaled[own][j] * (j % 4 < 2 ? scale[own].wide.first : scale[own].wide.second);
         }
         pin(sums);
       } else {
         wait_for_mma_batches<OVERLAP>();
       }
-      if (!SCALE_SUMS && first == 0 && step != work.first_step) release(memory.emptied[previous], place.lane);
+      if (!SCALE_SUMS && first == 0 && step != work.first_step)
+        release(memory.emptied[previous], place.lane);
     }
     if (SCALE_SUMS) release(memory.emptied[at.stage], place.lane);
   }
@@ -248,7 +257,8 @@ DEVICE u32 finish(const float* unit, int token, Pair<float> bias) {
 DEVICE void store_unit(const Problem& p, const float* unit, u32 token, u32 pair, Pair<float> bias) {
 #pragma unroll
   for (int t = 0; t < 2; ++t) {
-    if (token + t < p.m && 2 * pair < p.n) p.y[u64(token + t) * (u32(p.n) / 2) + pair] = {finish(unit, t, bias)};
+    if (token + t < p.m && 2 * pair < p.n)
+      p.y[u64(token + t) * (u32(p.n) / 2) + pair] = {finish(unit, t, bias)};
   }
 }
 
@@ -275,13 +285,16 @@ DEVICE void store_tile(Sums& sums, Memory& memory, const Problem& p, const Tenso
     if (leader) store_box(y, panel * PANEL_ROWS, work.token, rows);
 #else
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; ++i) store_unit(p, &sums[own][4 * i], work.token + 8 * i + place.token(), pair, bias);
+    for (int i = 0; i < TOKENS / 8; ++i)
+      store_unit(p, &sums[own][4 * i], work.token + 8 * i + place.token(), pair, bias);
 #endif
   }
 }
 
-// Unit u belongs to block u % splits, which receives rank r's part of it in slot u - u % splits + r.
-DEVICE void gather_tile(Sums& sums, Memory& memory, const Problem& p, const Schedule& work, Place place) {
+// Unit u belongs to block u % splits, which receives rank r's part of it in slot u - u % splits +
+// r.
+DEVICE void gather_tile(Sums& sums, Memory& memory, const Problem& p, const Schedule& work,
+                        Place place) {
   const u32 splits = p.splits, first = place.warp * WARP_UNITS;
   u32 owner = first % splits;
   meet_cluster();  // Every ring has drained, so `parts` is free.
@@ -308,7 +321,8 @@ DEVICE void gather_tile(Sums& sums, Memory& memory, const Problem& p, const Sche
   }
 }
 
-DEVICE void compute(Memory& memory, const Problem& p, const TensorMap& y, Schedule work, Place place) {
+DEVICE void compute(Memory& memory, const Problem& p, const TensorMap& y, Schedule work,
+                    Place place) {
   if (p.splits > 1 && threadIdx.x == 0) {
     const u32 owned_units = (UNITS - work.rank + p.splits - 1) / p.splits;
     memory.gathered.arrive_expecting(owned_units * p.splits * sizeof(memory.parts[0]));

@@ -16,8 +16,12 @@ constexpr int PIECES = TOKENS * 4 / THREADS;                 // 16 bytes of x, f
 constexpr u32 BAND = 1024 / TOKENS;
 
 // The padding spreads a column of rows over the banks.
-struct alignas(16) Line { u32 pairs[STEP_PAIRS + 4]; };
-struct Buffer { Line weights[FEATURES], tokens[TOKENS]; };
+struct alignas(16) Line {
+  u32 pairs[STEP_PAIRS + 4];
+};
+struct Buffer {
+  Line weights[FEATURES], tokens[TOKENS];
+};
 static_assert(2 * sizeof(Buffer) <= SHARED_BYTES);
 
 // What one thread carries from global memory to LDS in a step.
@@ -35,7 +39,8 @@ template <class T> DEVICE T load(const void* base, u32 bytes) {
 
 DEVICE Operand operand(const Line& line, int fragment) {
   Operand out;
-  const auto* pieces = reinterpret_cast<const Vector<u32, 4>*>(&line.pairs[8 * fragment + first_operand_pair()]);
+  const auto* pieces =
+      reinterpret_cast<const Vector<u32, 4>*>(&line.pairs[8 * fragment + first_operand_pair()]);
 #pragma unroll
   for (int i = 0; i < OPERAND_PAIRS; ++i) out[i] = pieces[i / 4][i % 4];
   return out;
@@ -50,7 +55,8 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
   const u32 thread = thread_index(), wave = warp_index(), chunks = ceil_div(k, CHUNK_K);
   const u32 steps = ceil_div(k, STEP_K), band_size = BAND * ceil_div(n, FEATURES);
   const u32 band = block_index() / band_size, inside = block_index() % band_size;
-  const u32 width = min(BAND, ceil_div(m, TOKENS) - band * BAND), token_tile = band * BAND + inside % width;
+  const u32 width = min(BAND, ceil_div(m, TOKENS) - band * BAND),
+            token_tile = band * BAND + inside % width;
   const u32 first_token = token_tile * TOKENS, first_feature = inside / width * FEATURES;
 
   // Panels and tokens past the edge repeat the last; their results are dropped.
@@ -71,7 +77,8 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
     const bool past_k = RAGGED && step * STEP_K + 8 * quad >= k;
 #pragma unroll
     for (int i = 0; i < PIECES; ++i) {
-      cargo.tokens[i] = load<Vector<u32, 4>>(x + step * STEP_K, token_bytes[i] + (past_k ? 0 : 16 * quad));
+      cargo.tokens[i] =
+          load<Vector<u32, 4>>(x + step * STEP_K, token_bytes[i] + (past_k ? 0 : 16 * quad));
     }
     const u8* chunk = reinterpret_cast<const u8*>(words + step / 2 * PANEL_TILES * LANES);
     cargo.words = load<Vector<u32, 2>>(chunk + step % 2 * 8, thread % 128 * sizeof(Words));
@@ -88,13 +95,16 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
     const bool past_k = RAGGED && step * STEP_K + 8 * quad >= k;
 #pragma unroll
     for (int i = 0; i < PIECES; ++i) {
-      *reinterpret_cast<Vector<u32, 4>*>(&to.tokens[pair + 64 * i].pairs[4 * quad]) = past_k ? 0 : cargo.tokens[i];
+      *reinterpret_cast<Vector<u32, 4>*>(&to.tokens[pair + 64 * i].pairs[4 * quad]) =
+          past_k ? 0 : cargo.tokens[i];
     }
 #pragma unroll
     for (int f = 0; f < 2; ++f) {
-      const Words weights = dequantize(cargo.words[f], cargo.scales[f % STEP_GROUPS], cargo.zeros[f % STEP_GROUPS]);
+      const Words weights =
+          dequantize(cargo.words[f], cargo.scales[f % STEP_GROUPS], cargo.zeros[f % STEP_GROUPS]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) to.weights[2 * pair + j % 2].pairs[8 * f + j / 2 * 4 + quad] = weights.at[j];
+      for (int j = 0; j < 4; ++j)
+        to.weights[2 * pair + j % 2].pairs[8 * f + j / 2 * 4 + quad] = weights.at[j];
     }
   };
 
@@ -105,12 +115,14 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
     for (int f = 0; f < 2; ++f) {
       Operand weights[FEATURE_TILES];
 #pragma unroll
-      for (int j = 0; j < FEATURE_TILES; ++j) weights[j] = operand(from.weights[own_feature + 16 * j + operand_row()], f);
+      for (int j = 0; j < FEATURE_TILES; ++j)
+        weights[j] = operand(from.weights[own_feature + 16 * j + operand_row()], f);
 #pragma unroll
       for (int i = 0; i < TOKEN_TILES; ++i) {
         const Operand tokens = operand(from.tokens[own_token + 16 * i], f);
 #pragma unroll
-        for (int j = 0; j < FEATURE_TILES; ++j) sums[i][j] = multiply_add<Act>(weights[j], tokens, sums[i][j]);
+        for (int j = 0; j < FEATURE_TILES; ++j)
+          sums[i][j] = multiply_add<Act>(weights[j], tokens, sums[i][j]);
       }
       keep_order();
     }
@@ -123,7 +135,8 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
   sync_block();
 #pragma unroll 1
   for (u32 done = 0; done < steps; ++done) {
-    step = step + 1 == steps ? 0 : step + 1;  // The last round fetches the first step again, unused.
+    step =
+        step + 1 == steps ? 0 : step + 1;  // The last round fetches the first step again, unused.
     const Cargo cargo = fetch(step);
     keep_order();
     multiply(buffers[done % 2]);
@@ -143,7 +156,8 @@ wmma(const Act* x, i64 x_stride, const Words* words, const Pair<Scale>* scales, 
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         const Pair<float> offset = widen(Pair<Act>{offsets.at[p]});
-        out.at[p] = round2<Act>(sums[i][j][2 * p] + offset.first, sums[i][j][2 * p + 1] + offset.second);
+        out.at[p] =
+            round2<Act>(sums[i][j][2 * p] + offset.first, sums[i][j][2 * p + 1] + offset.second);
       }
       if (token < m) *reinterpret_cast<Words*>(y + u64(token) * n + feature) = out;
     }

@@ -39,7 +39,12 @@ class CkqLinearMethod(vllm.LinearMethodBase):
         """Register the parameters that vLLM loads the checkpoint into."""
         self.n, self.k = sum(output_partition_sizes), input_size_per_partition
         self.shard = Shard(
-            self.scheme, tuple(output_partition_sizes), self.k, input_size, params_dtype
+            self.scheme,
+            tuple(output_partition_sizes),
+            self.k,
+            output_size,
+            input_size,
+            params_dtype,
         )
         self.shard.register(layer, self.prefix, attributes["weight_loader"])
         layer.input_size_per_partition = self.k  # MLA reads it, and replicated layers lack it.

@@ -25,11 +25,12 @@ _DUMMY_CODES, _DUMMY_SCALE = {torch.int32: 0x79A68B57, torch.uint8: 7}, 2**-10
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank's share of a layer: `outputs` rows of each merged part, `k` of `full_k` columns."""
+    """A rank's share of a `full_n` x `full_k` layer: `outputs` rows of each part, `k` columns."""
 
     scheme: Scheme
     outputs: tuple[int, ...]
     k: int
+    full_n: int
     full_k: int
     dtype: torch.dtype
 
@@ -74,7 +75,10 @@ class Shard:
                     stored_dtypes.add(stored.dtype)
                     exact = functools.reduce(torch.promote_types, stored_dtypes)
                     param.data = param.data.to(exact)
-                loader(param, stored if packed else part.unpacked(stored), *shard, **named)
+                if dtype == torch.uint8:  # Drop the last word's padding too.
+                    rows, columns = part.shape(self.full_n, full_inputs, packed=False)
+                    stored = part.unpacked(stored)[:rows, :columns]
+                loader(param, stored, *shard, **named)
             except (AssertionError, RuntimeError) as error:
                 raise ValueError(
                     f"ckq cannot load {prefix}: the checkpoint's {part.name} is {found}, which "

@@ -13,8 +13,7 @@ from vllm_ckq.backends.base import Kernel, Problem, Target
 from vllm_ckq.backends.hip.clang import CodeObject
 from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.triton.compiler import POINTERS, build
-from vllm_ckq.ops.choice import candidates
-from vllm_ckq.ops.tuning import TIMED_TOKENS
+from vllm_ckq.ops.tuning import distinct, timed_options
 
 _WMMA_CYCLES = 32
 _WEIGHTS_PER_LANE_AND_CHUNK = 128  # at one token: two rows of 64
@@ -91,7 +90,7 @@ def stock_report(problem: Problem) -> dict[str, Any]:
 
 def shipped(problem: Problem) -> list[Kernel]:
     """Return every candidate, leaving out those that share another's binary."""
-    every = {kernel: None for m in TIMED_TOKENS for kernel in candidates(problem, "auto", m)}
+    every = distinct(timed_options(problem, "auto"))
     return [kernel for kernel in every if not getattr(kernel, "repack", False)]
 
 

@@ -13,7 +13,6 @@ from vllm_ckq.backends.base import Problem
 from vllm_ckq.cli.machine import MachineError, find_gpu
 from vllm_ckq.layouts import preshuffle
 from vllm_ckq.ops import trial, tuning
-from vllm_ckq.ops.choice import candidates
 from vllm_ckq.synthetic import MODELS, Format
 from vllm_ckq.weight import QuantizedWeight
 
@@ -44,9 +43,9 @@ def _check_format(form: Format) -> int:
     weight = preshuffle(plain)
     problem = Problem.of(weight, form.dtype)
     stock_name, stock = _stock_layer(form, plain)
-    options = {m: candidates(problem, "auto", m) for m in tuning.TIMED_TOKENS}
+    options = tuning.timed_options(problem, "auto")
     examiner = tuning.Examiner(problem, weight)
-    examiner.compile_ahead({kernel for kernels in options.values() for kernel in kernels})
+    examiner.compile_ahead(options)
     print(f"\n{problem.n} x {problem.k}, {form}, dequant {problem.dequant}, beside {stock_name}\n")
     print("| Tokens | Kernel | Worst row's error | µs | Stock / ours |\n|---|---|---|---|---|")
     for m, kernels in options.items():

@@ -13,6 +13,7 @@ A word is one lane's share of a 16x16 operand. The lane's two rows are neighbour
 scales, and stores both outputs, as one word.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -79,6 +80,13 @@ def _stored_order(matrix: Tensor) -> Tensor:
     return axes.permute(_STORED_ORDER).reshape(panels, chunks, -1)
 
 
+@functools.cache
+def _stored_places() -> Tensor:
+    """Return which nibble of a chunk holds each of its elements, row by row."""
+    elements = torch.arange(PANEL_ROWS * CHUNK_K, device="cpu").view(PANEL_ROWS, CHUNK_K)
+    return _stored_order(elements).argsort()
+
+
 def preshuffle(weight: QuantizedWeight) -> PreshuffledWeight:
     """Reorder a weight for the kernels, on the device where it lies."""
     (n, k), (rows, columns) = weight.shape, weight.block
@@ -115,8 +123,7 @@ def unshuffle(weight: PreshuffledWeight) -> QuantizedWeight:
 
     # On a CPU, one gather inside each chunk is several times faster than the inverse permute.
     stored = nibbles.unpack(weight.words)
-    places = _stored_order(torch.arange(PANEL_ROWS * CHUNK_K).view(PANEL_ROWS, CHUNK_K)).argsort()
-    codes = stored.gather(2, places.to(weight.device).expand_as(stored))
+    codes = stored.gather(2, _stored_places().to(weight.device).expand_as(stored))
     codes = (
         codes.view(panels, chunks, PANEL_ROWS, CHUNK_K)
         .transpose(1, 2)

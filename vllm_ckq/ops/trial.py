@@ -35,10 +35,8 @@ class Trial:
         self.x[:, weight.k :] = 0
         self._y = self.x.new_empty(m, weight.n)
         self._expected = torch.empty_like(self._y)
-        reference, panels = (
-            Reference().load(problem),
-            max(1, _REFERENCE_ELEMENTS // (PANEL_ROWS * weight.k)),
-        )
+        reference = Reference().load(problem)
+        panels = max(1, _REFERENCE_ELEMENTS // (PANEL_ROWS * weight.k))
         for first in range(0, len(weight.words), panels):
             columns = self._expected[:, first * PANEL_ROWS : (first + panels) * PANEL_ROWS]
             part = dataclasses.replace(

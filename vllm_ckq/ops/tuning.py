@@ -28,6 +28,19 @@ TIMED_TOKENS = (1, 2, 4, 16, 32, 64, 256, 512, 2048)
 """The winner at each serves the token counts just below it; the last also serves all above."""
 
 
+Options = dict[int, list[Kernel]]
+
+
+def timed_options(problem: Problem, backend: str) -> Options:
+    """Return the candidates at each number of tokens that is timed."""
+    return {m: candidates(problem, backend, m) for m in TIMED_TOKENS}
+
+
+def distinct(options: Options) -> list[Kernel]:
+    """Return each of the kernels once, in order."""
+    return list(dict.fromkeys(kernel for kernels in options.values() for kernel in kernels))
+
+
 def _identity(problem: Problem, weight: PreshuffledWeight) -> str:
     """Return all that a result depends on, apart from the layer's shape."""
     device = torch.cuda.get_device_name(weight.device) if weight.words.is_cuda else ""
@@ -51,10 +64,10 @@ class Examiner:
         self._launches: dict[Kernel, Launch] = {}
         self.failures: dict[Kernel, str] = {}
 
-    def compile_ahead(self, kernels: set[Kernel]) -> None:
+    def compile_ahead(self, options: Options) -> None:
         """Build C++ kernels in parallel. Triton's compiler can abort, so it runs under a mark."""
         with ThreadPoolExecutor() as pool:
-            for kernel in kernels:
+            for kernel in distinct(options):
                 if not isinstance(kernel, (TritonGemm, Dense)):
                     pool.submit(kernel.compile, self._problem)  # `examine` reports any failure.
 
@@ -104,12 +117,10 @@ def exclusive_use() -> Iterator[None]:
         yield
 
 
-def _tune(
-    problem: Problem, weight: PreshuffledWeight, options: dict[int, list[Kernel]]
-) -> list[int]:
+def _tune(problem: Problem, weight: PreshuffledWeight, options: Options) -> list[int]:
     """Return the position of the winner in each list of options."""
     examiner, winners = Examiner(problem, weight), []
-    examiner.compile_ahead({kernel for kernels in options.values() for kernel in kernels})
+    examiner.compile_ahead(options)
     # vLLM measures memory only at its largest batch. So going down, a kernel may need a temporary
     # only if all winners above need the same kind.
     allowed = {None, "weight", "x"}
@@ -136,7 +147,7 @@ def tuned_table(
     problem: Problem, backend: str, weight: PreshuffledWeight
 ) -> list[tuple[int, Kernel]]:
     """Return (most tokens, kernel) for each range of token counts, from the cache or by trial."""
-    options = {m: candidates(problem, backend, m) for m in TIMED_TOKENS}
+    options = timed_options(problem, backend)
     key = f"{_identity(problem, weight)} {problem} {options}"
     with exclusive_use():
         stored = cached("tuning", key, lambda: json.dumps(_tune(problem, weight, options)).encode())

@@ -42,7 +42,7 @@ class Fake:
                 raise RuntimeError("illegal memory access")
             before = y[-1, -1].clone()
             Reference().load(problem)(x, weight, None if self.fault == "no bias" else bias, y)
-            if self.fault == "unwritten":
+            if self.fault == "unwritten" or (self.fault == "few tokens" and len(x) == 1):
                 y[-1, -1] = before
 
         return launch
@@ -97,6 +97,10 @@ def test_a_faulty_kernel_is_dropped_by_name(tune, caplog, fault, warning):
     assert tune(Fake(fault=fault), SLOW) == [SLOW, SLOW]
     assert f"ckq drops {Fake(fault=fault)}" in caplog.text
     assert warning in caplog.text
+
+
+def test_a_kernel_that_is_wrong_at_one_size_serves_none(tune):
+    assert tune(Fake(fault="few tokens"), SLOW) == [SLOW, SLOW]
 
 
 def test_with_no_kernel_left_loading_stops(tune):

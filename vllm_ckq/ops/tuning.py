@@ -117,10 +117,11 @@ def exclusive_use() -> Iterator[None]:
         yield
 
 
-def _tune(problem: Problem, weight: PreshuffledWeight, options: Options) -> list[int]:
-    """Return the position of the winner in each list of options."""
-    examiner, winners = Examiner(problem, weight), []
-    examiner.compile_ahead(options)
+def _winners(
+    examiner: Examiner, problem: Problem, weight: PreshuffledWeight, options: Options
+) -> dict[int, Kernel]:
+    """Return the fastest kernel that is right at each number of tokens."""
+    winners = {}
     # vLLM measures memory only at its largest batch. So going down, a kernel may need a temporary
     # only if all winners above need the same kind.
     allowed = {None, "weight", "x"}
@@ -139,8 +140,18 @@ def _tune(problem: Problem, weight: PreshuffledWeight, options: Options) -> list
             )
         best = min(times, key=times.__getitem__)
         allowed &= {None, _temporary(best)}
-        winners.append(options[m].index(best))
-    return winners[::-1]
+        winners[m] = best
+    return winners
+
+
+def _tune(problem: Problem, weight: PreshuffledWeight, options: Options) -> list[int]:
+    """Return the position of the winner in each list of options."""
+    examiner = Examiner(problem, weight)
+    examiner.compile_ahead(options)
+    while True:  # A winner at one size may fail at a smaller one, and then serves at none.
+        winners = _winners(examiner, problem, weight, options)
+        if examiner.failures.keys().isdisjoint(winners.values()):
+            return [kernels.index(winners[m]) for m, kernels in options.items()]
 
 
 def tuned_table(

@@ -1,7 +1,7 @@
 """Real models' shapes, and random weights for them, for `ckq check` and the benchmarks."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from vllm_ckq import nibbles
 from vllm_ckq.activations import ActivationFormat
-from vllm_ckq.weight import FP8_DTYPES, QuantizedWeight
+from vllm_ckq.backends.reference import quantize_mx
+from vllm_ckq.weight import E2M1, FP8_DTYPES, MX_GROUP, QuantizedWeight, as_bytes
 
 HEAD_SIZE = 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -18,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 @dataclass(frozen=True)
 class Model:
-    """A decoder. Every one is served as Qwen3, since only the shapes matter.
+    """A decoder. All but gpt-oss are served as Qwen3, since only the shapes matter.
 
     With `experts`, each token goes to `top_k` of them, and `intermediate` is one expert's.
     """
@@ -31,6 +32,7 @@ class Model:
     vocabulary: int
     experts: int = 0
     top_k: int = 0
+    is_gpt_oss: bool = False
 
     def linears(self, ranks: int = 1) -> list[tuple[int, int]]:
         """Return (N, K) of qkv, o, gate/up and down on one of `ranks` tensor-parallel ranks."""
@@ -60,32 +62,35 @@ MOE_MODELS = {
     "Qwen3-30B-A3B": Model(2048, 768, 32, 4, 48, 151936, 128, 8),
     "Mixtral-8x7B": Model(4096, 14336, 32, 8, 32, 32000, 8, 2),
 }
+GPT_OSS_20B = Model(2880, 2880, 32, 4, 24, 201088, 32, 4, is_gpt_oss=True)
+"""Only its MoE block is as published."""
+
+
+def _compressed_tensors(storage: str, **weights: object) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": storage,
+        "ignore": ["lm_head"],
+        "config_groups": {
+            "all": {"targets": ["Linear"], "weights": {"strategy": "group", **weights}}
+        },
+    }
 
 
 @dataclass(frozen=True)
 class Format:
-    """How W4A16 weights are quantized and served."""
+    """How W4A16 weights are quantized and served. No checkpoint declares the `activations`."""
 
     group: int = 128
     symmetric: bool = True
     dtype: torch.dtype = torch.bfloat16
-
-    @property
-    def activations(self) -> None:
-        """They stay in 16 bits."""
-        return None
+    activations: ActivationFormat | None = field(default=None, repr=False)
 
     @property
     def quantization_config(self) -> dict[str, Any]:
         """The format as compressed-tensors declares it."""
-        weights = {"num_bits": 4, "type": "int", "strategy": "group"}
-        weights |= {"group_size": self.group, "symmetric": self.symmetric}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "ignore": ["lm_head"],
-            "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
-        }
+        groups = {"group_size": self.group, "symmetric": self.symmetric}
+        return _compressed_tensors("pack-quantized", num_bits=4, type="int", **groups)
 
     def random_weight(self, n: int, k: int) -> QuantizedWeight:
         """Return a bell-shaped weight, scaled to keep activations near 1."""
@@ -134,11 +139,36 @@ class Fp8Format:
         return QuantizedWeight(values, scales / (spread * k**0.5), self.block)
 
 
-AnyFormat = Format | Fp8Format
+@dataclass(frozen=True)
+class MxFormat:
+    """How MXFP4 or MXFP8 weights are served. No checkpoint declares the `activations`."""
+
+    bits: int = 4
+    dtype: torch.dtype = torch.bfloat16
+    activations: ActivationFormat | None = None
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        """The format as compressed-tensors declares it."""
+        storage = "mxfp4-pack-quantized" if self.bits == 4 else "mxfp8-quantized"
+        groups = {"group_size": MX_GROUP, "symmetric": True, "scale_dtype": "torch.uint8"}
+        return _compressed_tensors(storage, num_bits=self.bits, type="float", **groups)
+
+    def random_weight(self, n: int, k: int) -> QuantizedWeight:
+        """Return a bell-shaped weight, scaled to keep activations near 1."""
+        drawn = torch.randn(n, k, device=DEVICE, dtype=torch.float32) / k**0.5
+        return quantize_mx(E2M1 if self.bits == 4 else torch.float8_e4m3fn, drawn)
+
+
+AnyFormat = Format | Fp8Format | MxFormat
 
 
 def stored_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     """Return the weight as its format's checkpoints store it."""
+    if weight.values.dtype == E2M1:
+        return {"weight_packed": as_bytes(weight.values), "weight_scale": as_bytes(weight.scales)}
+    if weight.is_mx:
+        return {"weight": weight.values, "weight_scale": as_bytes(weight.scales)}
     if weight.values.dtype in FP8_DTYPES:
         return {"weight": weight.values, "weight_scale_inv": weight.scales}
     tensors = {
@@ -168,7 +198,15 @@ def write_config(model: Model, form: AnyFormat, folder: Path) -> None:
         "tie_word_embeddings": False,
         "quantization_config": form.quantization_config,
     }
-    if model.experts:
+    if model.is_gpt_oss:
+        config |= {
+            "architectures": ["GptOssForCausalLM"],
+            "model_type": "gpt_oss",
+            "num_local_experts": model.experts,
+            "num_experts_per_tok": model.top_k,
+            "quantization_config": {"quant_method": "mxfp4"},
+        }
+    elif model.experts:
         config |= {
             "architectures": ["Qwen3MoeForCausalLM"],
             "model_type": "qwen3_moe",
@@ -178,6 +216,6 @@ def write_config(model: Model, form: AnyFormat, folder: Path) -> None:
             "norm_topk_prob": True,
         }
         routers = [f"model.layers.{layer}.mlp.gate" for layer in range(model.layers)]
-        field = "modules_to_not_convert" if isinstance(form, Fp8Format) else "ignore"
-        config["quantization_config"][field] = ["lm_head", *routers]
+        key = "modules_to_not_convert" if isinstance(form, Fp8Format) else "ignore"
+        config["quantization_config"][key] = ["lm_head", *routers]
     (folder / "config.json").write_text(json.dumps(config))

@@ -20,20 +20,25 @@ from vllm_ckq.synthetic import DEVICE, AnyFormat, Model, stored_tensors, write_c
 from vllm_ckq.weight import QuantizedWeight
 
 
+def _start_one_rank() -> None:
+    store = Path(tempfile.mkdtemp(), "store").as_uri()
+    distributed.init_distributed_environment(1, 0, store, 0, current_platform.dist_backend)
+    distributed.initialize_model_parallel(1, 1)
+    init_workspace_manager(torch.device(DEVICE, 0))  # or Marlin clears locks on each call
+
+
 @contextmanager
 def engine_config(model: Model, form: AnyFormat, **flags: Any) -> Iterator[Any]:
     """Make current the config of an engine with these flags, without starting one."""
     with tempfile.TemporaryDirectory() as folder:
         write_config(model, form, Path(folder))
-        small = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 4096}
+        lengths = {"max_model_len": 4096, "max_num_batched_tokens": 4096}
+        small = {"skip_tokenizer_init": True, "enforce_eager": True, **lengths}
         config = EngineArgs(model=folder, **small, **flags).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(form.dtype):
-        if not distributed.model_parallel_is_initialized():
-            store = Path(tempfile.mkdtemp(), "store").as_uri()
-            distributed.init_distributed_environment(1, 0, store, 0, current_platform.dist_backend)
-            distributed.initialize_model_parallel(1, 1)
-            init_workspace_manager(torch.device(DEVICE, 0))  # or Marlin clears locks on each call
-        yield config
+        with set_current_vllm_config(config), set_default_torch_dtype(form.dtype):
+            if not distributed.model_parallel_is_initialized():
+                _start_one_rank()
+            yield config
 
 
 def loaded_layers(config: Any, weights: Sequence[QuantizedWeight]) -> Any:

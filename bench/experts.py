@@ -3,44 +3,127 @@
 import argparse
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, fused_topk
 
 import vllm_ckq
-from bench import layers, timing
-from vllm_ckq import QuantizedWeight
+from bench import layers, sides, timing
+from vllm_ckq import Glu, QuantizedWeight
 from vllm_ckq.plugin.standalone import engine_config, finish_loading
-from vllm_ckq.synthetic import DEVICE, MOE_MODELS, AnyFormat, Model, stored_tensors
+from vllm_ckq.synthetic import DEVICE, GPT_OSS_20B, MOE_MODELS, AnyFormat, Model, stored_tensors
 
-Weights = Mapping[str, Sequence[QuantizedWeight]]
-"""Each expert's weight, by the name of its matrix."""
 Block = Callable[[Tensor, Tensor], Tensor]
 """Called with x and the router's logits."""
 
-PEERS = {"w4a16": ("humming", "marlin"), "fp8": ("deep_gemm", "triton")}
-"""vLLM's fastest `--moe-backend` choices for each format."""
+PEERS = {
+    "w4a16": ("humming", "marlin"),
+    "fp8": ("deep_gemm", "triton"),
+    "mxfp4": ("humming", "marlin", "triton_unfused"),
+}
+"""vLLM's fastest `--moe-backend` choices for each format. For MXFP4, all keep x in 16 bits."""
+_GPT_OSS_PEERS = (*PEERS["mxfp4"], "triton")  # Its fused kernel has gpt-oss's activation alone.
+_MODELS = {**MOE_MODELS, "gpt-oss-20b": GPT_OSS_20B}
 _OURS = ("ckq", "ckq-api")
-_CKQ_FLAGS = {"quantization": "ckq", "additional_config": {"ckq": {"backend": "timed"}}}
 _COPIES = 4
+_BIAS_SPREAD = 4  # Enough gates and ups pass the limit that a missing clamp fails the check.
 # Two products; with fp8, both of their inputs are rounded, and DeepGEMM rounds the weights again.
 _TOLERANCE, _PEER_TOLERANCE, _FP8_TOLERANCE = 2 * timing.TOLERANCE, 3e-2, 0.12
 
 
-def _api_block(model: Model, form: AnyFormat, weights: Weights) -> Block:
-    gates, ups, downs = weights.values()
-    experts = vllm_ckq.preshuffle_experts(gates, ups, downs)
+@dataclass(frozen=True)
+class Experts:
+    """Each expert's weights by the name of their matrix, and the [E, N] biases in that order."""
+
+    weights: Mapping[str, Sequence[QuantizedWeight]]
+    biases: tuple[Tensor, Tensor, Tensor] | None
+    glu: Glu
+
+    @classmethod
+    def random(cls, model: Model, form: AnyFormat) -> "Experts":
+        """Draw the experts of one block."""
+        weights = {
+            name: [form.random_weight(*shape) for _ in range(model.experts)]
+            for name, shape in model.mlp.items()
+        }
+        if not model.is_gpt_oss:
+            return cls(weights, None, Glu())
+        gate, up, down = (
+            _BIAS_SPREAD * torch.randn(model.experts, n, device=DEVICE, dtype=form.dtype)
+            for n, _ in model.mlp.values()
+        )
+        return cls(weights, (gate, up, down), Glu(alpha=1.702, beta=1.0, limit=7.0))
+
+    @property
+    def bytes_each(self) -> int:
+        """The stored size of one expert's weights."""
+        firsts = (matrices[0] for matrices in self.weights.values())
+        return sum(t.nbytes for weight in firsts for t in stored_tensors(weight).values())
+
+    def output(self, expert: int, x: Tensor) -> Tensor:
+        """Return one expert's output in fp32."""
+        gate, up, down = (matrices[expert].dequantize() for matrices in self.weights.values())
+        biases = [bias[expert] for bias in self.biases] if self.biases else [x.new_zeros(())] * 3
+        gate_bias, up_bias, down_bias = biases
+        gates = (x @ gate.T + gate_bias).clamp(max=self.glu.limit)
+        ups = (x @ up.T + up_bias).clamp(-self.glu.limit, self.glu.limit) + self.glu.beta
+        return (gates * (self.glu.alpha * gates).sigmoid() * ups) @ down.T + down_bias
+
+
+def _api_block(model: Model, form: AnyFormat, plain: Experts) -> Block:
+    gates, ups, downs = plain.weights.values()
+    experts = vllm_ckq.preshuffle_experts(gates, ups, downs, plain.biases)
 
     def block(x: Tensor, logits: Tensor) -> Tensor:
         shares, ids, _ = fused_topk(x, logits, model.top_k, renormalize=True)
-        return vllm_ckq.moe(x, experts, ids, shares, activations=form.activations)
+        return vllm_ckq.moe(x, experts, ids, shares, glu=plain.glu, activations=form.activations)
 
+    return block
+
+
+def _gpt_oss_tensors(experts: Experts, expert: int) -> Iterator[tuple[str, Tensor]]:
+    """Yield one expert's tensors by vLLM's names. The rows of gate and up alternate."""
+    parts = [stored_tensors(matrices[expert]) for matrices in experts.weights.values()]
+    kinds = {
+        "weight": [part["weight_packed"] for part in parts],
+        "weight_scale": [part["weight_scale"] for part in parts],
+        "bias": [bias[expert] for bias in experts.biases or ()],
+    }
+    for kind, (gate, up, down) in kinds.items():
+        yield f"w13_{kind}", torch.stack((gate, up), 1).flatten(0, 1)
+        yield f"w2_{kind}", down
+
+
+def _loaded_block(config: Any, model: Model, experts: Experts, prefix: str) -> Any:
+    """Return vLLM's layer as the model builds it, before `finish_loading`."""
+    options = {"quant_config": config.quant_config, "prefix": prefix}
+    if model.is_gpt_oss:
+        from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+        options |= {"has_bias": True, "activation": "swigluoai"}
+        options |= {"routed_experts_cls": GptOssRoutedExperts}
+    with torch.device(DEVICE):
+        sizes = model.experts, model.top_k, model.hidden, model.intermediate
+        block = FusedMoEFactory(*sizes, **options)
+    if model.is_gpt_oss:
+        for expert in range(model.experts):
+            for name, tensor in _gpt_oss_tensors(experts, expert):
+                parameter, shard = getattr(block.routed_experts, name), name.partition("_")[0]
+                parameter.weight_loader(parameter, tensor, name, f"gpt_oss_{shard}", expert)
+        return block
+    stored = (
+        (f"{expert}.{matrix}.{name}", tensor)
+        for matrix, weights in experts.weights.items()
+        for expert, weight in enumerate(weights)
+        for name, tensor in stored_tensors(weight).items()
+    )
+    list(block.routed_experts.load_weights(stored))
     return block
 
 
@@ -49,27 +132,16 @@ def _in_engine(config: Any, layer: Block, x: Tensor, logits: Tensor) -> Tensor:
         return layer(x, logits)
 
 
-def build(side: str, model: Model, form: AnyFormat, weights: Weights) -> list[Block]:
+def build(side: str, model: Model, form: AnyFormat, experts: Experts) -> list[Block]:
     """Return several blocks, each with its own copy of the weights."""
     if side == "ckq-api":
-        return [_api_block(model, form, weights) for _ in range(_COPIES)]
-    stored = [
-        (f"{expert}.{matrix}.{name}", tensor)
-        for matrix, experts in weights.items()
-        for expert, weight in enumerate(experts)
-        for name, tensor in stored_tensors(weight).items()
-    ]
-    flags: dict[str, Any] = _CKQ_FLAGS if side == "ckq" else {"moe_backend": side}
-    sizes = model.experts, model.top_k, model.hidden, model.intermediate
+        return [_api_block(model, form, experts) for _ in range(_COPIES)]
+    flags = {"quantization": "ckq"} if side == "ckq" else {"moe_backend": side}
     with engine_config(model, form, **flags) as config:
-        blocks = torch.nn.ModuleList()
-        for index in range(_COPIES):
-            prefix = f"model.layers.{index}.mlp.experts"
-            with torch.device(DEVICE):
-                block = FusedMoEFactory(*sizes, quant_config=config.quant_config, prefix=prefix)
-            list(block.routed_experts.load_weights(stored))
-            blocks.append(block)
-        finish_loading(config, blocks)
+        prefixes = (f"model.layers.{index}.mlp.experts" for index in range(_COPIES))
+        blocks = [_loaded_block(config, model, experts, prefix) for prefix in prefixes]
+        sides.require_ours(block.routed_experts for block in blocks if side == "ckq")
+        finish_loading(config, torch.nn.ModuleList(blocks))
     return [functools.partial(_in_engine, config, block) for block in blocks]
 
 
@@ -81,89 +153,88 @@ def random_logits(model: Model, m: int, skewed: bool, dtype: torch.dtype) -> Ten
     return logits.scatter(1, ids, torch.rand(ids.shape, device=DEVICE)).to(dtype)
 
 
-def answer(model: Model, weights: Weights, x: Tensor, logits: Tensor) -> Tensor:
+def answer(model: Model, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
     """Return the block's output in fp32."""
     chosen, ids = logits.float().topk(model.top_k)
     shares, total = chosen.softmax(1), torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
         tokens, slots = torch.nonzero(ids == expert, as_tuple=True)
-        gate, up, down = (matrices[expert].dequantize() for matrices in weights.values())
-        rows = x[tokens].float()
-        total[tokens] += (
-            (silu(rows @ gate.T) * (rows @ up.T)) @ down.T * shares[tokens, slots, None]
-        )
+        total[tokens] += experts.output(expert, x[tokens].float()) * shares[tokens, slots, None]
     return total
 
 
-def _expert_bytes(weights: Weights) -> int:
-    return sum(t.nbytes for ws in weights.values() for t in stored_tensors(ws[0]).values())
-
-
-def floor(model: Model, weights: Weights, logits: Tensor, limits: Mapping[str, float]) -> float:
+def floor(model: Model, experts: Experts, logits: Tensor, limits: Mapping[str, float]) -> float:
     """Return the least microseconds: the longer of reading the chosen experts and multiplying."""
     ids = logits.topk(model.top_k).indices
-    moved = len(ids.unique()) * _expert_bytes(weights) + 4 * len(ids) * model.hidden
+    moved = len(ids.unique()) * experts.bytes_each + 4 * len(ids) * model.hidden
     flop = 2 * ids.numel() * 3 * model.hidden * model.intermediate
     return max(moved / limits["bytes_per_us"], flop / limits["flop_per_us"])
 
 
 def time_sides(
-    built: Mapping[str, list[Block]], x: Tensor, routings: Sequence[Tensor]
-) -> tuple[dict[str, float], dict[str, Tensor]]:
-    """Return each side's microseconds per block, and its graph's output for the last routing."""
+    built: Mapping[str, list[Block]],
+    x: Tensor,
+    routings: Sequence[Tensor],
+    expected: Tensor,
+    form: AnyFormat,
+    skipped: layers.Skipped,
+    where: str,
+) -> dict[str, float]:
+    """Return each side's microseconds per block, after checking its graph's last output."""
     outputs = {}
 
     def run(side: str) -> None:
         for index, logits in enumerate(routings):
             outputs[side] = built[side][index % _COPIES](x, logits)
 
-    for side in built:  # The peers share a workspace, which must not grow after a capture.
-        run(side)
-    graphs = {side: timing.capture(functools.partial(run, side)) for side in built}
-    times = layers.median_times(graphs, len(x))
-    results = {}
+    graphs, totals = layers.time_graphs(built, run, len(x), skipped, where)
+    times = {side: time / len(routings) for side, time in totals.items()}
     for side, graph in graphs.items():
         graph.replay()
-        results[side] = outputs[side].clone()
-    return {side: time / len(routings) for side, time in times.items()}, results
+        exact = _PEER_TOLERANCE if sides.is_peer(side) else _TOLERANCE
+        tolerance = _FP8_TOLERANCE if form.activations else exact
+        with skipped.guard(side, where):
+            timing.check(
+                outputs[side], expected, f"{side}{where} ({times[side]:.1f} us)", tolerance
+            )
+    return {side: times[side] for side in skipped.others(times, where)}
 
 
 @torch.no_grad()
 def main() -> None:
     """Run the benchmark, with uniform and with skewed routing."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MOE_MODELS, default="Qwen3-30B-A3B")
-    peers = [peer for names in PEERS.values() for peer in names]
-    options, form = layers.parse_options(parser, [*_OURS, *peers])
-    model = MOE_MODELS[options.model]
+    parser.add_argument("--model", choices=_MODELS, default="Qwen3-30B-A3B")
+    parser.set_defaults(activations="declared")
+    peers = dict.fromkeys(peer for names in PEERS.values() for peer in names)
+    options, form = layers.parse_options(parser, [*_OURS, *peers], list(PEERS))
+    model = _MODELS[options.model]
+    if model.is_gpt_oss and (options.format, options.dtype) != ("mxfp4", "bfloat16"):
+        parser.error("gpt-oss needs --format mxfp4, in bfloat16")
     timing.use_side_stream()
     torch.manual_seed(0)
-    weights = {
-        name: [form.random_weight(*shape) for _ in range(model.experts)]
-        for name, shape in model.mlp.items()
-    }
+    experts = Experts.random(model, form)
     built, skipped = layers.build_sides(
-        options.sides or (*_OURS, *PEERS[options.format]),
-        lambda side: build(side, model, form, weights),
+        options.sides or (*_OURS, *(_GPT_OSS_PEERS if model.is_gpt_oss else PEERS[options.format])),
+        lambda side: build(side, model, form, experts),
     )
     limits, rows = layers.hardware_limits(form), dict[str, list[dict[str, Any]]]()
-    for name, skewed in (("rows", False), ("skewed_rows", True)):
-        print("skewed routing" if skewed else "uniform routing")
-        done = rows[name] = []
+    for name, routing in (("rows", "uniform"), ("skewed_rows", "skewed")):
+        print(f"{routing} routing")
+        rows[name] = []
         for m in options.tokens:
-            read = min(m * model.top_k, model.experts) * _expert_bytes(weights)
+            read = min(m * model.top_k, model.experts) * experts.bytes_each
             calls = max(_COPIES, math.ceil(2 * timing.UNCACHED_BYTES / read))
             x = torch.randn(m, model.hidden, device=DEVICE, dtype=form.dtype)
-            routings = [random_logits(model, m, skewed, form.dtype) for _ in range(calls)]
-            expected = answer(model, weights, x, routings[-1])
-            times, outputs = time_sides(built, x, routings)
-            for side, y in outputs.items():
-                exact = _TOLERANCE if side in _OURS else _PEER_TOLERANCE
-                tolerance = _FP8_TOLERANCE if form.activations else exact
-                timing.check(y, expected, f"{side} at {m} tokens", tolerance)
-            least = sum(floor(model, weights, logits, limits) for logits in routings) / calls
-            done.append(layers.report(m, times | {"floor": least}, first=not done))
-    layers.save("experts", options, {**rows, "skipped": skipped, **limits})
+            routings = [
+                random_logits(model, m, routing == "skewed", form.dtype) for _ in range(calls)
+            ]
+            expected, where = answer(model, experts, x, routings[-1]), f" at {m} {routing} tokens"
+            times = time_sides(built, x, routings, expected, form, skipped, where)
+            least = sum(floor(model, experts, logits, limits) for logits in routings) / calls
+            layers.report(m, times | {"floor": least}, rows[name])
+    benchmark = "experts-gpt-oss" if model.is_gpt_oss else "experts"
+    layers.save(benchmark, options, {**rows, "skipped": skipped, **limits})
 
 
 if __name__ == "__main__":

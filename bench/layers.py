@@ -1,10 +1,12 @@
 """Time the four linear layers of one decoder layer, beside every peer and the floor."""
 
 import argparse
+import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +14,19 @@ from torch import Tensor
 
 from bench import plots, sides, timing
 from bench.sides import Layer
-from vllm_ckq import QuantizedWeight
+from vllm_ckq import ActivationFormat, QuantizedWeight
 from vllm_ckq.ops.trial import on_fp8_grid
-from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, stored_tensors
+from vllm_ckq.synthetic import (
+    DEVICE,
+    MODELS,
+    AnyFormat,
+    Format,
+    Fp8Format,
+    MxFormat,
+    stored_tensors,
+)
 from vllm_ckq.target import Target
+from vllm_ckq.weight import MX_GROUP
 
 Built = TypeVar("Built")
 
@@ -27,13 +38,33 @@ _FP8_TOLERANCE = 6e-2
 _PRODUCT_SIZE = 8192
 
 
+class Skipped(dict[str, str]):
+    """Why each peer was left out, of the whole run or of one line. Other sides may not fail."""
+
+    @contextlib.contextmanager
+    def guard(self, side: str, where: str = "") -> Iterator[None]:
+        """Record whatever a peer raises, and go on."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not sides.is_peer(side):
+                raise
+            reason = self[side + where] = " ".join(f"{type(error).__name__}: {error}".split())
+            print(f"{side}{where} is skipped: {reason}", flush=True)
+            traceback.print_tb(error.__traceback__, limit=-3)
+
+    def others(self, names: Iterable[str], where: str) -> list[str]:
+        """Return the sides that have not failed there."""
+        return [side for side in names if side + where not in self]
+
+
 def _large_product(form: AnyFormat) -> Callable[[], Tensor]:
     """Return the vendor's GEMM, in the fastest type that the format allows on this GPU."""
     size, target = _PRODUCT_SIZE, Target.of(torch.device("cuda"))
     if not (form.activations and target.has_fp8_unit):
         a, b = torch.randn(2, size, size, dtype=form.dtype, device="cuda")
         return lambda: torch.mm(a, b.T)
-    a, b = (form.random_weight(size, size).values for _ in range(2))
+    a, b = (Fp8Format().random_weight(size, size).values for _ in range(2))
     if target.fnuz:
         a, b = ((matrix.float() / 2).to(torch.float8_e4m3fnuz) for matrix in (a, b))
     scale = torch.full((), 0.01, dtype=torch.float32, device="cuda")
@@ -70,15 +101,38 @@ def floor(weights: Sequence[QuantizedWeight], m: int, limits: Mapping[str, float
 def _tolerance(side: str, form: AnyFormat, exact_inputs: bool) -> float:
     if form.activations and (side == "deep_gemm" or not exact_inputs):
         return _FP8_TOLERANCE
-    return _PEER_TOLERANCE if side in sides.PEERS else timing.TOLERANCE
+    return _PEER_TOLERANCE if sides.is_peer(side) else timing.TOLERANCE
+
+
+def time_graphs(
+    names: Iterable[str], run: Callable[[str], None], m: int, skipped: Skipped, where: str
+) -> tuple[dict[str, torch.cuda.CUDAGraph], dict[str, float]]:
+    """Return a graph of `run` for each side that works, and its microseconds."""
+
+    def guarded(side: str) -> None:  # A capture must end, even if its work fails.
+        with skipped.guard(side, where):
+            run(side)
+
+    for side in names:  # The peers share a workspace, which must not grow after a capture.
+        guarded(side)
+    working = skipped.others(names, where)
+    graphs = {side: timing.capture(functools.partial(guarded, side)) for side in working}
+    graphs = {side: graphs[side] for side in skipped.others(graphs, where)}
+    turn = _LIGHT_MILLISECONDS if m <= _LIGHT_TOKENS else timing.SETTLED_MILLISECONDS
+    return graphs, timing.interleaved(graphs, _ROUNDS, turn)
 
 
 def time_sides(
-    built: Mapping[str, list[Layer]], dense: Sequence[Tensor], m: int, form: AnyFormat
+    built: Mapping[str, list[Layer]],
+    dense: Sequence[Tensor],
+    m: int,
+    form: AnyFormat,
+    skipped: Skipped,
 ) -> dict[str, float]:
     """Return each side's microseconds per decoder layer, after checking what its graph computes."""
-    inputs = [torch.randn(m, matrix.shape[1], device="cuda", dtype=form.dtype) for matrix in dense]
+    inputs = [torch.randn(m, matrix.shape[1], device=DEVICE, dtype=form.dtype) for matrix in dense]
     outputs: dict[str, dict[int, Tensor]] = {side: {} for side in built}
+    where = f" at {m} tokens"
 
     def run(side: str) -> None:
         for index, layer in enumerate(built[side]):
@@ -86,62 +140,48 @@ def time_sides(
 
     def check(exact_inputs: bool) -> None:
         expected = [x.float() @ matrix.T for x, matrix in zip(inputs, dense, strict=True)]
-        for side in built:
-            tolerance = _tolerance(side, form, exact_inputs)
-            for index, y in outputs[side].items():
-                timing.check(y, expected[index], f"{side} at {m} tokens", tolerance)
+        for side in skipped.others(graphs, where):
+            graphs[side].replay()
+            what = f"{side}{where} ({times[side]:.1f} us)"
+            with skipped.guard(side, where):
+                for index, y in outputs[side].items():
+                    timing.check(y, expected[index], what, _tolerance(side, form, exact_inputs))
 
-    graphs = {}
-    for side in built:
-        run(side)
-        graphs[side] = timing.capture(functools.partial(run, side))
-    copies = len(next(iter(built.values()))) // len(inputs)
-    times = median_times(graphs, m)
+    graphs, totals = time_graphs(built, run, m, skipped, where)
+    times = {side: time * len(inputs) / len(built[side]) for side, time in totals.items()}
     check(exact_inputs=False)
     if form.activations:  # Inputs that quantize without loss allow a strict check of each graph.
         for x in inputs:
             x.copy_(on_fp8_grid(x))
-        for graph in graphs.values():
-            graph.replay()
         check(exact_inputs=True)
-    return {side: time / copies for side, time in times.items()}
+    return {side: times[side] for side in skipped.others(times, where)}
 
 
 def speedups(times: Mapping[str, float]) -> dict[str, float]:
-    """Return the times of the best peer and of vLLM's Triton kernel, over ckq's."""
-    peers = [time for side, time in times.items() if side in sides.PEERS]
-    others = {"best peer": min(peers, default=None), "triton": times.get("triton")}
+    """Return the times of the best peer, and of those that have bars of their own, over ckq's."""
+    peers = [time for side, time in times.items() if sides.is_peer(side)]
+    others = {"best peer": min(peers, default=None)}
+    others |= {side: times.get(side) for side in ("triton", sides.HUMMING_FP8)}
     return {name: time / times["ckq"] for name, time in others.items() if time and "ckq" in times}
 
 
-def report(m: int, times: Mapping[str, float], first: bool) -> dict[str, Any]:
-    """Print one line of results, and return it for the result file."""
-    if first:
-        print("tokens", *(f"{side:>10}" for side in times), " others / ckq")
+def report(m: int, times: Mapping[str, float], rows: list[dict[str, Any]]) -> None:
+    """Print one line of results, and add it to the result file's rows."""
+    if not rows or rows[-1]["microseconds"].keys() != times.keys():
+        print("tokens", *(f"{side:>14}" for side in times), " others / ckq")
     ratios = ", ".join(f"{name} {ratio:.2f}" for name, ratio in speedups(times).items())
-    print(f"{m:6}", *(f"{time:10.1f}" for time in times.values()), "", ratios, flush=True)
-    return {"tokens": m, "microseconds": {side: round(t, 1) for side, t in times.items()}}
-
-
-def median_times(graphs: Mapping[str, torch.cuda.CUDAGraph], m: int) -> dict[str, float]:
-    """Return each graph's microseconds, from turns that suit the number of tokens."""
-    turn = _LIGHT_MILLISECONDS if m <= _LIGHT_TOKENS else timing.SETTLED_MILLISECONDS
-    return timing.interleaved(graphs, _ROUNDS, turn)
+    print(f"{m:6}", *(f"{time:14.1f}" for time in times.values()), "", ratios, flush=True)
+    rows.append({"tokens": m, "microseconds": {side: round(t, 1) for side, t in times.items()}})
 
 
 def build_sides(
     names: Sequence[str], build: Callable[[str], Built]
-) -> tuple[dict[str, Built], dict[str, str]]:
+) -> tuple[dict[str, Built], Skipped]:
     """Return the sides that were built, and why each of the other peers could not be."""
-    built, skipped = {}, {}
+    built, skipped = {}, Skipped()
     for side in names:
-        try:
+        with skipped.guard(side):
             built[side] = build(side)
-        except ValueError as error:
-            if side not in sides.PEERS:
-                raise
-            skipped[side] = " ".join(str(error).split())
-            print(f"{side} is skipped: {skipped[side]}")
     return built, skipped
 
 
@@ -156,7 +196,7 @@ def host_microseconds(layer: Layer, x: Tensor) -> float:
 
 
 def parse_options(
-    parser: argparse.ArgumentParser, side_names: Sequence[str]
+    parser: argparse.ArgumentParser, side_names: Sequence[str], formats: Sequence[str]
 ) -> tuple[argparse.Namespace, AnyFormat]:
     """Add the options for tokens, sides and format, and read the command line."""
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 256, 1024, 3968])
@@ -164,19 +204,27 @@ def parse_options(
     parser.add_argument("--group", type=int, default=128, help="for fp8, the side of a block")
     parser.add_argument("--asymmetric", action="store_true", help="for w4a16")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    plots.add_result_options(parser)
+    plots.add_result_options(parser, formats)
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
-    if options.format != "fp8":
-        return options, Format(options.group, not options.asymmetric, dtype)
+    activations = ActivationFormat() if options.activations == "fp8" else None
+    if activations and options.format not in ("w4a16", "mxfp4"):
+        parser.error("--activations is for 4-bit weights")
+    if sides.HUMMING_FP8 in (options.sides or ()) and not activations:
+        parser.error(f"{sides.HUMMING_FP8} competes only under --activations fp8")
+    if options.format == "w4a16":
+        return options, Format(options.group, not options.asymmetric, dtype, activations)
     if options.asymmetric:
-        parser.error("fp8 has no zero points")
-    return options, Fp8Format((options.group, options.group), dtype)
+        parser.error(f"{options.format} has no zero points")
+    if options.format == "fp8":
+        return options, Fp8Format((options.group, options.group), dtype)
+    options.group = MX_GROUP
+    return options, MxFormat(int(options.format.removeprefix("mxfp")), dtype, activations)
 
 
 def save(benchmark: str, options: argparse.Namespace, results: Mapping[str, Any]) -> None:
     """Write the results with their options, and their plot."""
-    names = ("model", "format", "group", "asymmetric", "dtype")
+    names = ("model", "format", "activations", "group", "asymmetric", "dtype")
     described = {name: getattr(options, name) for name in names}
     path = plots.result_path(benchmark, options)
     timing.save(path, {**described, **results}, ("torch", "triton", "vllm"))
@@ -188,25 +236,30 @@ def main() -> None:
     """Run the benchmark."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="Qwen3-8B")
-    options, form = parse_options(parser, sides.SIDES)
+    parser.add_argument(
+        "--activations", choices=["declared", "fp8"], default="declared", help="ckq's setting"
+    )
+    options, form = parse_options(parser, sides.SIDES, list(sides.FORMAT_PEERS))
     model = MODELS[options.model]
     timing.use_side_stream()
     torch.manual_seed(0)
     weights = [form.random_weight(*shape) for shape in model.linears()]
     copies = max(4, math.ceil(2 * timing.UNCACHED_BYTES / sum(w.values.numel() for w in weights)))
     built, skipped = build_sides(
-        options.sides or sides.default_sides(options.format),
+        options.sides or sides.default_sides(options.format, form),
         lambda side: sides.build(side, model, form, weights * copies),
     )
 
     dense, limits = [weight.dequantize() for weight in weights], hardware_limits(form)
     rows: list[dict[str, Any]] = []
     for m in options.tokens:
-        times = time_sides(built, dense, m, form) | {"floor": floor(weights, m, limits)}
-        rows.append(report(m, times, first=not rows))
+        times = time_sides(built, dense, m, form, skipped)
+        report(m, times | {"floor": floor(weights, m, limits)}, rows)
 
-    x = torch.randn(1, model.hidden, device="cuda", dtype=form.dtype)
-    host = {side: round(host_microseconds(layers[0], x), 1) for side, layers in built.items()}
+    x, host = torch.randn(1, model.hidden, device=DEVICE, dtype=form.dtype), {}
+    for side, layers in built.items():
+        with skipped.guard(side, " without graphs"):
+            host[side] = round(host_microseconds(layers[0], x), 1)
     load = sides.load_cost(model, form, weights)
     print(f"host microseconds per call: {host}\nloading: {load}")
     results = {"rows": rows, "host_microseconds": host, "skipped": skipped, **load, **limits}

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import math
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 _OURS, _OTHERS = "#c8372d", "#9aa0a6"
-_TITLES = {"w4a16": "W4A16", "fp8": "block fp8"}
+_TITLES = {"w4a16": "W4A16", "fp8": "block fp8", "mxfp4": "MXFP4", "mxfp8": "MXFP8"}
 
 
-def add_result_options(parser: argparse.ArgumentParser) -> None:
+def add_result_options(
+    parser: argparse.ArgumentParser, formats: Sequence[str] = ("w4a16", "fp8")
+) -> None:
     """Add `--format` and `--out`."""
-    parser.add_argument("--format", choices=_TITLES, default="w4a16")
+    parser.add_argument("--format", choices=formats, default="w4a16")
     parser.add_argument("--out", type=Path, help="the results; a plot goes beside them")
 
 
 def result_path(benchmark: str, options: argparse.Namespace) -> Path:
     """Return `--out`, or else the format's file in `bench/results`."""
     suffix = "" if options.format == "w4a16" else f"-{options.format}"
+    suffix += "-a8" if getattr(options, "activations", None) == "fp8" else ""
     return Path(options.out or f"bench/results/{benchmark}{suffix}.json")
 
 
@@ -34,9 +39,9 @@ def _layers(figure: Figure, results: dict[str, Any]) -> None:
         "floor": {"color": "black", "linestyle": ":"},
         "dense": {"color": _OTHERS, "linestyle": "--"},
     }
-    for side in rows[0]["microseconds"]:
+    for side in dict.fromkeys(side for row in rows for side in row["microseconds"]):
         if not side.startswith("ckq-"):
-            times = [row["microseconds"][side] for row in rows]
+            times = [row["microseconds"].get(side, math.nan) for row in rows]
             axes.plot(tokens, times, label=side, **styles.get(side, {"marker": "."}))
     unit = "MoE block" if "skewed_rows" in results else "decoder layer"
     axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel=f"µs per {unit} (lower is better)")
@@ -68,9 +73,9 @@ def draw(path: Path) -> None:
     """Write the plot of a result file."""
     results = json.loads(path.read_bytes())
     figure = Figure(figsize=(7.5, 4), layout="constrained")
-    figure.suptitle(
-        f"{results['model']}, {_TITLES[results.get('format', 'w4a16')]}, {results['device']}"
-    )
+    form = _TITLES[results.get("format", "w4a16")]
+    form += " with fp8 activations" if results.get("activations") == "fp8" else ""
+    figure.suptitle(f"{results['model']}, {form}, {results['device']}")
     (_layers if "rows" in results else _servers)(figure, results)
     figure.savefig(path.with_suffix(".png"), dpi=110)
 

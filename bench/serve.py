@@ -33,18 +33,16 @@ _ENVIRONMENT = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
 
 def default_sides(model: str, format_name: str) -> list[str]:
     """Return the servers worth comparing on this kind of GPU."""
-    if model in MOE_MODELS and not torch.version.hip:  # There, `auto` keeps stock experts.
-        return ["stock", "ckq-timed"]
-    if format_name == "fp8":
+    if format_name == "fp8" or (model in MOE_MODELS and not torch.version.hip):
         return ["stock", "ckq"]
     return _AMD_SIDES if torch.version.hip else ["stock", "humming", "ckq"]
 
 
 def side_flags(side: str) -> list[str]:
-    """Return the flags for `ckq`, `ckq-timed`, `ckq-MODE`, `stock`, or a linear backend."""
+    """Return the flags for `ckq`, `ckq-MODE`, `stock`, or a linear backend."""
     if side.startswith("ckq-"):
-        mode = side.removeprefix("ckq-")  # Only the C++ kernels have dequant modes.
-        settings = {"backend": mode} if mode == "timed" else {"backend": "hip", "dequant": mode}
+        # Only the C++ kernels have dequant modes.
+        settings = {"backend": "hip", "dequant": side.removeprefix("ckq-")}
         return [*side_flags("ckq"), "--additional-config", json.dumps({"ckq": settings})]
     return {"ckq": ["--quantization", "ckq"], "stock": []}.get(side, ["--linear-backend", side])
 
@@ -158,7 +156,7 @@ def start(
 def main() -> None:
     """Run the benchmark. All servers share the GPU, so that they can take turns."""
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = "ckq, ckq-timed, ckq-DEQUANT_MODE, stock, or a --linear-backend"
+    kinds = "ckq, ckq-DEQUANT_MODE, stock, or a --linear-backend"
     parser.add_argument("--sides", nargs="+", help=kinds)
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--decode-tokens", type=int, default=256)

@@ -145,6 +145,15 @@ template <class T, class Fp8> DEVICE u32 from_fp8(u32 codes, int half) {
   return mul2<T>(out << SHIFT & (0x8000 | 0x7F << SHIFT) * 0x10001u, POWER * 0x10001);
 }
 
+// Two pairs of f16 as four fp8 codes, for values that fit exactly. e5m2 is f16's high byte.
+template <class Fp8> DEVICE u32 to_fp8(u32 low, u32 high) {
+  if constexpr (same<Fp8, e5m2>) return __byte_perm(low, high, 0x7531);
+  u16 codes[2];
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes[0]) : "r"(low));
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes[1]) : "r"(high));
+  return codes[0] | codes[1] << 16;
+}
+
 // What L2 drops first should be data that passes only once, not tokens or the next kernel's code.
 DEVICE u64 drop_first() {
   u64 policy;

@@ -119,6 +119,7 @@ DEVICE void compute(Memory& memory, const TensorMap& y, Schedule work, Place pla
     if constexpr (SHARERS == 1 && !TOKEN_ROWS) {
       if (p.splits > 1) return gather_tile(sums, memory, work, place);
     }
+    if (EXPANDED) pin(place.lane);  // Or all results' addresses are held in registers throughout.
     store_tile<COLUMNS>(sums, memory, y, work, place);
   }
   if (STAGED) wait_until_boxes_are_read();
@@ -145,6 +146,7 @@ wgmma(
   if (place.warp >= MATH_WARPS) {
     if constexpr (LARGE) give_registers<LOADER_REGISTERS>();
     if (place.warp == MATH_WARPS && elected()) {
+      if (EXPANDED) wait_for_inputs();  // The kernel before writes them: see expand.cu.
       // The hint gains 4% for fp8 at 16 and 64 tokens, but costs int4 more than that at 64.
       const bool once = FP8 && p.m <= (FP8_TOKENS ? p.band : 1) * TOKENS;
       once ? load_weights<true>(memory, Schedule(p)) : load_weights<false>(memory, Schedule(p));

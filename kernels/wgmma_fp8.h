@@ -33,7 +33,7 @@ template <int WIDTH, bool WHOLE_ROWS> struct Factors {
   DEVICE Factors(const Rows& a, const Columns& b, int own, int chunk, Place place) {
     const int panel = place.panel(own), first_tile = TOKEN_ROWS * own * COLUMNS / TILE_ROWS;
     if (Rows::WHOLE_ROWS == WHOLE_ROWS)
-      rows = a.scale_pair(panel, chunk * Rows::GROUPS / CHUNKS, place.pair());
+      rows = widen(a.scale_pair(panel, chunk * Rows::GROUPS / CHUNKS, place.pair()));
 #pragma unroll
     for (int tile = 0; tile < WIDTH / TILE_ROWS; ++tile) {
       columns[tile] =

@@ -327,6 +327,8 @@ def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
             assert _stays_stock(form.config, **options), options
         with mock.patch.object(get_current_vllm_config(), "lora_config", LoRAConfig()):
             assert _stays_stock(form.config)
+    with pytest.raises(ValueError, match=f"{PREFIX}: .* asymmetric GPTQ experts"):
+        _layer(ASYMMETRIC_GPTQ.config, activation="swiglustep")
     for config in [
         INT4.config | {"ignore": ["re:.*experts.*"]},
         INT4.config | {"ignore": [r"re:.*experts\.\d+\.down_proj"]},
@@ -337,17 +339,3 @@ def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
         FP8.config | {"store_dtype": "mxfp4"},
     ]:
         assert _stays_stock(config), config
-
-
-def check_experts_on_nvidia_must_be_asked_for():
-    from vllm.config import get_current_vllm_config
-
-    from vllm_ckq.plugin import internals
-
-    settings = get_current_vllm_config().additional_config
-    with mock.patch.object(internals, "current_platform", mock.Mock(is_cuda=lambda: True)):
-        assert all(_stays_stock(form.config) for form in (INT4, SYMMETRIC_GPTQ, AWQ, FP8))
-        with pytest.raises(ValueError, match=f"{PREFIX}: .* asymmetric GPTQ experts"):
-            _layer(ASYMMETRIC_GPTQ.config)
-        with mock.patch.dict(settings, ckq={"backend": "triton"}):
-            assert not any(_stays_stock(form.config) for form in FORMS)

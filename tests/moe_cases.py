@@ -87,4 +87,5 @@ def hopper_kernels(fp8):
     down = replace(up, n=2048, k=768, scale_rows=64 if fp8 else 1)
     problem = MoeProblem(up, down, 128, 8, Glu(), False, alternating=fp8)
     options = {m: moe_plan.candidates(problem, "hip", m) for m in moe_plan.TIMED_TOKENS}
+    options[0] = moe_plan.candidates(replace(problem, alternating=False), "hip", 4096)
     return problem, tuning.distinct(options)

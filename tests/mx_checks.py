@@ -46,12 +46,6 @@ def _with_settings(**settings):
     return mock.patch.dict(get_current_vllm_config().additional_config, ckq=settings)
 
 
-def _on_nvidia():
-    from vllm_ckq.plugin import internals
-
-    return mock.patch.object(internals, "current_platform", mock.Mock(is_cuda=lambda: True))
-
-
 def _assert_keeps_x(layer, dense):
     """Unlike those of `assert_serves`, these inputs would suffer from any quantization."""
     x = torch.randn(40, dense.shape[1])
@@ -276,24 +270,13 @@ def check_gpt_oss_experts_that_ckq_cannot_load_stay_with_stock_code():
     assert _left(GPT_OSS, crowded) == "the last rank holds no group"
 
 
-def check_mx_and_w4a8_on_nvidia_must_be_asked_for():
+def check_experts_that_neither_ckq_nor_stock_code_can_serve_are_refused():
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    cases = [(form.config, _dense, "MX weights") for form in FORMS]
-    cases += [(form.config, experts._layer, "experts") for form in FORMS]
-    cases += [(GPT_OSS, functools.partial(_gpt_oss_experts, inner=64), "experts")]
-    cases += [(W4A8[0], _dense, "int4 weights with fp8 activations")]
-    with _on_nvidia():
-        for config, build, subject in cases:
-            assert _left(config, build).startswith(f"on NVIDIA, {subject} need a ckq backend")
-            with _with_settings(backend="timed"):
-                assert _left(config, build) is None
-        with refused("need a ckq backend", "no stock kernel reads unpacked int4"):
-            _dense(W4A8[1])
-        with set_default_torch_dtype(torch.float16), refused("this format in torch.float16"):
-            _dense(modelopt_config())
-        with _with_settings(activations="fp8"):
-            assert _left(experts.INT4.config, _dense) is None
+    with pytest.raises(ValueError, match=r"activation .* no stock kernel reads unpacked int4"):
+        experts._layer(W4A8[1], activation="swiglustep")
+    with set_default_torch_dtype(torch.float16), pytest.raises(ValueError, match="lacks this"):
+        experts._layer(modelopt_config(), activation="swiglustep")
 
 
 def check_declared_fp8_activations_on_4_bit_weights():

@@ -21,7 +21,6 @@ from tests.checkpoints import (
 )
 from tests.tiny_models import (
     ON_GPU,
-    OUR_EXPERTS,
     SPARSE,
     Tiny,
     TinyFp8,
@@ -265,8 +264,6 @@ def test_default_compilation(tmp_path, names):
         {} if ON_GPU else {"compilation_config": {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}}
     )
     jobs = {name: job(tmp_path / name, enforce_eager=False, **flags) for name in models}
-    for name in jobs:
-        jobs[name]["arguments"] |= OUR_EXPERTS if "experts" in name else {}
     for name, result in run_jobs(jobs, tmp_path).items():
         assert_same_answers(result, models[name], "fp8" if "fp8" in name else "bfloat16")
         assert not ON_GPU or "Graph capturing finished" in result["log"]

@@ -15,7 +15,6 @@ from tests.checkpoints import (
     gptq_config,
 )
 from tests.tiny_models import (
-    OUR_EXPERTS,
     SPARSE,
     Tiny,
     TinyFp8,
@@ -84,22 +83,22 @@ def served(tmp_path_factory):
     ]:
         adapter = root / f"{name}-adapter"
         models[f"{name}-adapted"] = write_adapter(adapter, models[name], targets)
-        jobs[f"{name}-lora"] = job(root / name, adapter=adapter, **LORA, **flags, **OUR_EXPERTS)
+        jobs[f"{name}-lora"] = job(root / name, adapter=adapter, **LORA, **flags)
     draft = {"model": str(root / "dense"), "quantization": "ckq", "num_speculative_tokens": 3}
     jobs["draft"] = job(
         root / "dense", tokens=12, speculative_config=draft, disable_log_stats=False
     )
     dummy = {"load_format": "dummy", "reload_from": root / "shared"}
-    jobs["dummy-reload"] = job(root / "shared", **dummy, **OUR_EXPERTS)
+    jobs["dummy-reload"] = job(root / "shared", **dummy)
     if torch.cuda.device_count() == 1:
         return run_jobs(jobs, root), models
     models["mixed"] = _write_mixed(root / "mixed")
-    spread = {"mixed": job(root / "mixed", **LAUNCHED, **OUR_EXPERTS)}
+    spread = {"mixed": job(root / "mixed", **LAUNCHED)}
     for name, flags in TWO_RANKS.items():
-        spread[name] = job(root / "experts", reload_from=root / "others", **flags, **OUR_EXPERTS)
+        spread[name] = job(root / "experts", reload_from=root / "others", **flags)
     models["gpt-oss"] = TinyGptOss().write(root / "gpt-oss")
     for name in ("tensor", "expert"):
-        spread[f"gpt-oss-{name}"] = job(root / "gpt-oss", **TWO_RANKS[name], **OUR_EXPERTS)
+        spread[f"gpt-oss-{name}"] = job(root / "gpt-oss", **TWO_RANKS[name])
     return run_jobs(spread | jobs, root, ranks=2), models
 
 
@@ -165,7 +164,7 @@ def test_sleep_and_wake(tmp_path, level):
     """Level 2 drops the weights, so others are loaded. vLLM's CPU worker does not sleep."""
     models = [EXPERTS.write(tmp_path / name) for name in ("first", "second")]
     steps = {"sleep": level, "reload_from": tmp_path / "second" if level == 2 else None}
-    sleeper = job(tmp_path / "first", enable_sleep_mode=True, **steps, **OUR_EXPERTS)
+    sleeper = job(tmp_path / "first", enable_sleep_mode=True, **steps)
     result = run_jobs({"sleep": sleeper}, tmp_path)["sleep"]
     assert_same_answers(result, models[level - 1])
     assert "to fall asleep" in result["log"]
@@ -175,7 +174,7 @@ def test_sleep_and_wake(tmp_path, level):
 def test_lora_on_experts_runs_on_stock_kernels(tmp_path):
     model = Tiny(compressed_tensors_config, 128, True, **SPARSE).write(tmp_path / "model")
     adapted = write_adapter(tmp_path / "adapter", model, r"(attn|experts)\..*_proj")
-    lora = job(tmp_path / "model", adapter=tmp_path / "adapter", **LORA, **OUR_EXPERTS)
+    lora = job(tmp_path / "model", adapter=tmp_path / "adapter", **LORA)
     result = run_jobs({"lora": lora}, tmp_path)["lora"]
     assert_same_answers(result, model)
     assert_same_answers(result["adapted"], adapted)

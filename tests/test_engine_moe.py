@@ -23,7 +23,6 @@ from tests.checkpoints import (
 from tests.tiny_models import (
     MLA_ENGINE,
     ON_GPU,
-    OUR_EXPERTS,
     SPARSE,
     Tiny,
     TinyFp8,
@@ -78,18 +77,17 @@ def served(tmp_path_factory):
     """Runs these engines in one process, since importing vLLM costs more than any of them."""
     torch.manual_seed(0)
     root = tmp_path_factory.mktemp("moe-engines")
-    ours = functools.partial(job, **OUR_EXPERTS)
     models = {name: tiny.write(root / name) for name, tiny in GOOD.items()}
-    jobs = {name: ours(root / name) for name in GOOD}
-    jobs |= {name: ours(root / name, **MLA_ENGINE) for name in GOOD if "mla" in name}
+    jobs = {name: job(root / name) for name in GOOD}
+    jobs |= {name: job(root / name, **MLA_ENGINE) for name in GOOD if "mla" in name}
     models["reload"] = GOOD["awq"].write(root / "reload")
-    jobs["reload"] = ours(root / "awq", reload_from=root / "reload")
+    jobs["reload"] = job(root / "awq", reload_from=root / "reload")
     models["mx-reload"] = GOOD["gpt-oss"].write(root / "mx-reload")
-    jobs["mx-reload"] = ours(root / "gpt-oss", reload_from=root / "mx-reload", load_format="dummy")
-    jobs["dummy"] = ours(root / "ct", load_format="dummy")
+    jobs["mx-reload"] = job(root / "gpt-oss", reload_from=root / "mx-reload", load_format="dummy")
+    jobs["dummy"] = job(root / "ct", load_format="dummy")
     PLAIN.write(root / "missing")
     with_tensor(f"{EXPERTS}.5.up_proj.weight_scale", lambda t: None)(root / "missing")
-    jobs["missing"] = ours(root / "missing")
+    jobs["missing"] = job(root / "missing")
     results = run_jobs(jobs, root)
     for name, result in results.items():
         result |= {"model": models.get(name), "folder": root / name}

@@ -55,14 +55,14 @@ def check(run, block, x, ids, weights, **options):
 )
 def test_formats_and_functions(run, make, dtype, options):
     block = block_on(run, make, bias_dtype=dtype)
-    for m in (0, 1, 4, 5, 70) + (700,) * (run.device == "cuda"):
+    for m in (0, 1, 4, 5, 70) + (150, 700) * (run.device == "cuda"):
         check(run, block, *inputs(run, m, dtype=dtype), **options)
 
 
 @everywhere
 def test_fp8_activations(run):
     block = block_on(run, random_fp8, hidden=256, inner=256)
-    for m in (1, 70) + (700,) * (run.device == "cuda"):
+    for m in (1, 70) + (100, 700) * (run.device == "cuda"):
         x, ids, weights = inputs(run, m, 256)
         x, experts = on_fp8_grid(x), block.preshuffled()
         y = vllm_ckq.moe(x, experts, ids, weights, activations=GROUPS, backend=run.backend)
@@ -72,7 +72,6 @@ def test_fp8_activations(run):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
 def test_each_hopper_kernel_is_right_and_repeats_under_load(fp8):
-    """Loading would drop a wrong kernel with a warning, which no other test sees."""
     if Target.of(torch.device("cuda")).sm != 90:
         pytest.skip("needs a Hopper GPU")
     make = functools.partial(random_fp8 if fp8 else random_weight, device="cuda")
@@ -104,8 +103,8 @@ def test_the_last_experts_offsets_pass_2_to_the_31():
     problem = MoeProblem.of(experts, BF16, "auto", 1, Glu(), False)
     x, (ids, weights) = torch.randn(3, 4096, device="cuda").to(BF16), random_routes(3, 1, 1, "cuda")
     for kernel in [
-        *moe_plan.candidates(problem, "auto", 1),
-        *moe_plan.candidates(problem, "auto", 16),
+        *moe_plan.candidates(problem, "timed", 1),
+        *moe_plan.candidates(problem, "timed", 16),
     ]:
         y = torch.full_like(x, torch.nan)
         kernel.load(problem)(x, Routes(ids + 511, weights, None), experts, y)

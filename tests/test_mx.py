@@ -148,9 +148,11 @@ def test_torch_compile_keeps_the_format():
 
 
 @pytest.mark.parametrize("arch", ["sm80", "sm90", "sm120", "gfx1151", "gfx950"])
-def test_no_kernel_serves_unchecked(arch):
+def test_only_hoppers_rule_serves_unchecked(arch):
     for backend in ("auto", "timed", "hip", "triton", "dense"):
-        assert needs_timing(problem_for(arch), backend)
+        by_rule = arch == "sm90" and backend in ("auto", "hip")
+        assert needs_timing(problem_for(arch, BF16), backend) != by_rule
+        assert needs_timing(problem_for(arch, FP16), backend)
 
 
 @each_element
@@ -207,9 +209,9 @@ def test_a_kernel_of_each_family_on_the_gpu(dtype, element):
 
 
 @pytest.mark.gpu
-def test_the_layer_api_on_the_gpu(monkeypatch, caplog):
-    monkeypatch.setattr(tuning, "TIMED_TOKENS", (1, 32))
-    run, weight = Runner("cuda", "auto"), random_mx(256, 2880, device="cuda")
-    for m in (1, 27):
-        run.check(run.randn(m, 2880), weight, run.randn(256))
+@each_element
+def test_the_layer_api_on_the_gpu(caplog, element):
+    run, weight = Runner("cuda", "auto"), random_mx(1096, 2880, element, "cuda")
+    for m in (1, 3, 7, 16, 27, 60, 100, 200, 700, 2500):
+        run.check(run.randn(m, 2880), weight, run.randn(1096))
     assert "drops" not in caplog.text

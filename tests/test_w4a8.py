@@ -10,15 +10,18 @@ from bench import isa
 from tests.amd.card import interpreted_card, orders_of, run_kernel
 from tests.cases import E2M1, assert_right, exact, random_fp8, random_mx, random_weight
 from tests.mx_cases import E4M3, E5M2, with_every_code
-from tests.runners import BF16, FP16
+from tests.runners import BF16, FP16, Runner
+from tests.test_kernels import dump
 from vllm_ckq import ActivationFormat, QuantizedWeight, preshuffle, unshuffle
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.hazards import overwritten_operands
 from vllm_ckq.backends.triton.gemm import TritonGemm
+from vllm_ckq.layouts import WHOLE_ROW
 from vllm_ckq.layouts.preshuffled import shuffle
 from vllm_ckq.ops import trial, tuning
 from vllm_ckq.ops.bind import bind
-from vllm_ckq.ops.choice import candidates, needs_timing
+from vllm_ckq.ops.choice import candidates, choose, needs_timing
+from vllm_ckq.ops.plan import kernel_table
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E8M0, INT4
 
@@ -26,9 +29,9 @@ GROUPS, TILE = ActivationFormat((1, 128)), TritonGemm(64, 64, 4, 2, takes_fp8=Tr
 WITH_ZEROS = functools.partial(random_weight, zeros=True, scale_dtype=FP16)
 
 
-def problem_for(arch, element=INT4, group=128):
+def problem_for(arch, element=INT4, group=128, x_group=128):
     scales, group = (E8M0, 32) if element == E2M1 else (BF16, group)
-    form = Fp8Tokens(E4M3, 128, "dynamic")
+    form = Fp8Tokens(E4M3, x_group, "dynamic")
     return Problem(
         Target(arch, 40), BF16, scales, False, group, 4096, 4096, "nearest", element, 1, form
     )
@@ -81,7 +84,7 @@ def test_fp4_codes_are_exact_unless_their_neighbours_dwarf_them(arch):
     assert torch.equal(found, exact(weight) * (below <= 26).repeat_interleave(32, 1))
 
 
-@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "gfx1151", "gfx1201", "gfx942"])
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "gfx1151", "gfx1201", "gfx942"])
 def test_the_fp8_unit_is_an_option_that_never_serves_unchecked(arch):
     for element in (INT4, E2M1):
         problem = problem_for(arch, element)
@@ -93,7 +96,17 @@ def test_the_fp8_unit_is_an_option_that_never_serves_unchecked(arch):
 
 
 @pytest.mark.parametrize("element", [INT4, E2M1], ids=["int4", "e2m1"])
-def test_hopper_builds_it_for_its_fp8_unit(element):
+@pytest.mark.parametrize("x_group", [128, WHOLE_ROW], ids=["groups", "tokens"])
+def test_hoppers_rule_quantizes_long_prompts_alone(element, x_group, tmp_path):
+    problem = problem_for("sm90", element, x_group=x_group)
+    table = kernel_table(problem, "auto")
+    assert all(kernel.takes_fp8 == (most > 512) for most, kernel in table)
+    assert "STACK:0 " in dump(table[-1][1].compile(problem), "-res-usage", tmp_path)
+    assert not choose(problem_for("sm90", group=32), "auto", 4096).takes_fp8
+
+
+@pytest.mark.parametrize("element", [INT4, E2M1], ids=["int4", "e2m1"])
+def test_triton_builds_it_for_hoppers_fp8_unit(element):
     problem = problem_for("sm90", element)
     built = on_fp8_unit(problem)[-1].compile(problem)
     assert f"k32.f32.{'e4m3' if element == INT4 else 'e5m2'}.e4m3" in built.asm["ptx"]
@@ -133,3 +146,16 @@ def test_each_tile_on_the_gpu(make):
         y = x.new_full((300, 520), torch.nan)
         bind(kernel, problem)(x, None, shuffled, None, y)
         assert_right(y, seen, exact(weight), fp8_unit=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [WITH_ZEROS, random_mx], ids=["int4", "e2m1"])
+def test_a_chain_of_long_prompts_in_a_graph(make):
+    """Each layer's fp8 copy takes the memory of the one before."""
+    run, tokens = Runner("cuda", "auto"), ActivationFormat()
+    weights = [make(2048, 2048, device="cuda") for _ in range(4)]
+    shuffled = list(map(preshuffle, weights))
+    for m in (600, 1536, 3000):
+        x = trial.on_fp8_grid(run.randn(m, 2048))
+        run.check(x, weights[0], run.randn(2048), tokens)
+        run.check_chain_in_a_graph(x, shuffled, tokens)

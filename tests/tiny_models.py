@@ -46,8 +46,6 @@ _MLA_ON_GPU = {
     "attention_config": {"mla_prefill_backend": "CPU"},
 }
 MLA_ENGINE = _MLA_ON_GPU if ON_GPU else {}
-OUR_EXPERTS = {"additional_config": {"ckq": {"backend": "timed"}}} if ON_GPU else {}
-"""On NVIDIA, `auto` leaves experts to stock code."""
 
 
 def dense_model(intermediate=384):

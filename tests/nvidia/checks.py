@@ -12,14 +12,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import assert_right, exact, random_fp8, random_mx, random_weight
+from tests.cases import E2M1, assert_right, exact, random_fp8, random_mx, random_weight
 from tests.moe_cases import Block, hopper_kernels
+from tests.mx_cases import with_every_code
 from tests.nvidia import card, translate
 from tests.nvidia.card import Fault, emulated_hopper
 from tests.runners import BF16, FP16
 from vllm_ckq import Glu, preshuffle
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.hip.decode import Decode
+from vllm_ckq.backends.hip.expanding import Expanding
 from vllm_ckq.backends.hip.wgmma import Fp8Wgmma, Wgmma
 from vllm_ckq.backends.moe import MoeProblem, Routes
 from vllm_ckq.backends.triton.routing import Router
@@ -38,6 +40,7 @@ FORMATS = [
     (BF16, functools.partial(random_fp8, block=(1, None))),
     (BF16, random_mx),
 ]
+KERNELS = hopper_kernels(False)[1]
 FP8_KERNELS = [kernel for kernel in hopper_kernels(True)[1] if kernel.takes_fp8]
 GLUS = [Glu(), Glu("silu", 1.702, 1, 1.5), Glu("gelu"), Glu("gelu_tanh")]
 
@@ -94,6 +97,32 @@ def test_linear_kernels(kernel, m, dtype, make):
 
 
 @pytest.mark.parametrize(
+    ("kernel", "make"),
+    [
+        (Expanding(192, 2, 1, 2, 1), functools.partial(INT4, group=128)),
+        (Expanding(128, 2, 1, 2, 1), functools.partial(random_weight, group=None)),
+        (Expanding(128, 2, 1, 2, 1, panels=3), random_mx),
+    ],
+)
+def test_4_bit_weights_by_fp8_tokens(kernel, make):
+    check_linear(kernel, 70, BF16, make)
+
+
+def test_expanded_fp4_codes_are_exact_unless_their_row_dwarfs_them():
+    rows = torch.arange(64)
+    scales = torch.stack([50 + 2 * rows] * 17 + [18 + 3 * rows], 1)
+    weight, below = with_every_code(E2M1, scales), scales.amax(1, keepdim=True) - scales
+    x = 7 * torch.eye(weight.shape[1], dtype=BF16)[-64:]
+    y = torch.full((64, 64), torch.nan, dtype=BF16)
+    with emulated_hopper():
+        shuffled = preshuffle(weight)
+        problem = Problem.of(shuffled, BF16, "auto", Fp8Tokens(E4M3, WHOLE_ROW, "dynamic"))
+        bind(Expanding(64, 1, 1, 2, 1), problem)(x, None, shuffled, None, y)
+    kept = exact(weight) * (below <= 27).repeat_interleave(32, 1)
+    assert torch.equal(y.double(), x.double() @ kept.T)
+
+
+@pytest.mark.parametrize(
     ("dropped", "kernel", "cause"),
     [
         ("cp.async.wait_group", DECODE, "worst row"),
@@ -137,7 +166,7 @@ def test_spans_cover_each_experts_slots_in_equal_parts(counts, unrouted, sizes):
         assert own.max() < counts[expert] / len(own) + grain
 
 
-@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(hopper_kernels(False)[1])), ids=repr)
+@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(KERNELS + KERNELS[:2])), ids=repr)
 def test_each_kernel_for_experts(turn, kernel):
     """Formats, functions and options take turns."""
     (dtype, make), (ids, count) = FORMATS[turn % len(FORMATS)], routes_for(kernel)

@@ -35,6 +35,14 @@ inline Word encode(Type type, double value) {
   return sign | min((Long(power - least) << type.mantissa) + steps, infinity);
 }
 
+// Only for an f16 that fits.
+inline Word to_e4m3(Word half) {
+  for (Word code = 0; code < 0x7F; ++code) {
+    if (decode(e4m3, code) == decode(f16, half & 0x7FFF)) return code | half >> 8 & 0x80;
+  }
+  return fault("a value is rounded to e4m3"), 0;
+}
+
 template <class F> Word each_half(Type type, Word a, Word b, Word c, F f) {
   auto half = [&](int shift) {
     return encode(type, f(double(decode(type, a >> shift & 0xFFFF)),

@@ -38,6 +38,7 @@ INSTRUCTIONS = {
     r"\{ .reg .b16 a, b; mov.b32 \{a, b}, @; cvt.f32.f16 @, a; cvt.f32.f16 @, b; }": (
         "{1} = decode(gpu::f16, {0} & 0xFFFF), {2} = decode(gpu::f16, {0} >> 16)"
     ),
+    r"cvt.rn.satfinite.e4m3x2.f16x2 @, @;": "{0} = to_e4m3({1} >> 16) << 8 | to_e4m3({1} & 0xFFFF)",
     r"ex2.approx.ftz.f32 @, @;": "{0} = exp2f({1})",
     r"rcp.approx.ftz.f32 @, @;": "{0} = 1 / {1}",
     r"ld.global\S*\.[uf](\d+) \{?([%\d, ]+?)}?, \[@]" + _HINT: "load({2}, {0} / 8, {1})",

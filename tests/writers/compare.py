@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.tiny_models import OUR_EXPERTS, assert_same_answers, job, matrices, run_jobs
+from tests.tiny_models import assert_same_answers, job, matrices, run_jobs
 
 pytestmark = pytest.mark.engine
 
@@ -78,9 +78,7 @@ def served_from(tmp_path_factory):
         root = tmp_path_factory.mktemp(tool)
         _write(tool, root)
         jobs = {
-            name: job(
-                root / name, weights_to=root / f"{name}.served", dtype="float16", **OUR_EXPERTS
-            )
+            name: job(root / name, weights_to=root / f"{name}.served", dtype="float16")
             for name in TOOLS[tool][1]
         }
         return root, run_jobs(jobs, root)

@@ -1,7 +1,6 @@
 """Which kernels may serve a layer at a number of tokens. All of this is pure functions."""
 
 import functools
-from dataclasses import replace
 
 from vllm_ckq.backends.base import Kernel, Problem
 from vllm_ckq.backends.hip.decode import Decode
@@ -14,7 +13,6 @@ from vllm_ckq.backends.triton.mx_gemm import MxGemm
 from vllm_ckq.layouts import CHUNK_K
 from vllm_ckq.layouts.orders import has_mfma
 from vllm_ckq.ops import hopper
-from vllm_ckq.weight import E2M1, INT4
 
 _MOST_DECODE_TOKENS = 32
 _LONG_PROMPT = 512
@@ -25,11 +23,22 @@ def uses_reference(problem: Problem, backend: str) -> bool:
     return backend == "reference" or (backend in ("auto", "timed") and not problem.target.is_gpu)
 
 
+def fits_hopper(problem: Problem) -> bool:
+    """Return whether all of Hopper's C++ kernels can serve. Some cut weights to x's dtype."""
+    return problem.target.sm == 90 and not problem.exceeds_dtype
+
+
+def _by_hoppers_rule(problem: Problem, backend: str) -> bool:
+    return backend in ("auto", "hip") and fits_hopper(problem)
+
+
 def needs_timing(problem: Problem, backend: str) -> bool:
     """Return whether the device must check and time `candidates`.
 
-    No rule is measured for AMD, for MX, or for 4-bit weights on an fp8 unit.
+    No rule is measured for AMD. For MX, and for 4-bit weights on an fp8 unit, only Hopper's is.
     """
+    if _by_hoppers_rule(problem, backend):
+        return False
     narrow_by_fp8 = problem.four_bits and bool(_fp8_tiles(problem, _LONG_PROMPT))
     unmeasured = not problem.target.sm or problem.is_mx or narrow_by_fp8
     return problem.target.is_gpu and (backend == "timed" or (unmeasured and backend != "reference"))
@@ -37,7 +46,7 @@ def needs_timing(problem: Problem, backend: str) -> bool:
 
 def choose(problem: Problem, backend: str, m: int) -> Kernel:
     """Return the kernel for `m` tokens, by rule."""
-    if backend in ("auto", "hip") and problem.target.sm == 90 and not problem.is_mx:
+    if _by_hoppers_rule(problem, backend):
         return hopper.choose(problem, m)
     return candidates(problem, backend, m)[0]
 
@@ -104,11 +113,7 @@ def mx_tiles(problem: Problem, backend: str, m: int) -> list[MxGemm]:
 
 
 def _cpp(problem: Problem, m: int) -> list[Kernel]:
-    # Hopper's ring cuts weights to x's dtype. e2m1 takes the tiles that suit its bytes.
-    if problem.target.sm != 90 or problem.exceeds_dtype:
-        return _cpp_tiles(problem, m)
-    alike = replace(problem, element=INT4) if problem.element == E2M1 else problem
-    return list(hopper.options(alike, m))
+    return list(hopper.options(problem, m)) if fits_hopper(problem) else _cpp_tiles(problem, m)
 
 
 def _cpp_tiles(problem: Problem, m: int) -> list[Kernel]:

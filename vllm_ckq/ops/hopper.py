@@ -8,17 +8,20 @@ import functools
 import json
 import operator
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 
 from vllm_ckq.backends.base import Problem
 from vllm_ckq.backends.hip.decode import Decode
+from vllm_ckq.backends.hip.expanding import Expanding, expanded
 from vllm_ckq.backends.hip.wgmma import Wgmma
-from vllm_ckq.ops.hopper_kernels import HopperKernel, kernels_for
-from vllm_ckq.weight import INT4
+from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW
+from vllm_ckq.ops.hopper_kernels import INT4_BY_FP8_KERNELS, HopperKernel, kernels_for
 
 SUSTAINED_TOKENS = 2048
 """Above this, layers run long enough to hit the power limit, which changes the ranking."""
+
+_MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
 # A cluster must lie inside one group of 16 or 18 multiprocessors, so larger ones leave some idle.
 _USABLE_SHARE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
@@ -41,13 +44,30 @@ def _split_versions(kernel: Wgmma) -> tuple[Wgmma, ...]:
     return tuple(replace(kernel, splits=s) for s in _USABLE_SHARE if s > 1 and kernel.can_split)
 
 
+def _expanding(problem: Problem, m: int) -> Expanding | None:
+    """Return the kernel for a 4-bit weight by fp8 x, where that is permitted and pays."""
+    form, parts_fit = problem.fp8_tokens, problem.sum_columns % CHUNK_K == 0
+    if not (problem.four_bits and form and parts_fit and m > _MOST_UNEXPANDED_TOKENS):
+        return None
+    if problem.is_mx:
+        return Expanding(*astuple(choose(expanded(problem), m)))
+
+    def rounds_of_tokens(kernel: Expanding) -> int:
+        return -(-_tiles(kernel, problem, m) // problem.target.processors) * kernel.tokens
+
+    usable = INT4_BY_FP8_KERNELS[::-1] if form.group == WHOLE_ROW else INT4_BY_FP8_KERNELS[:1]
+    return min(usable, key=rounds_of_tokens)
+
+
 def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
     """Yield the kernels that are worth considering for `m` tokens."""
+    if expanding := _expanding(problem, m):
+        yield expanding
     kernels = kernels_for(problem)
     decoders = [kernel for kernel in kernels if isinstance(kernel, Decode) and kernel.tokens >= m]
     yield from (kernel for kernel in decoders if kernel.tokens == decoders[0].tokens)
     narrowest = 128 if m > SUSTAINED_TOKENS else max(17, min(m / 4, 96)) if m > 16 else 16
-    widest = max(16, 1.5 * m if problem.element == INT4 else 2 * m - 1, 32 * (m > 16))
+    widest = max(16, 1.5 * m if problem.four_bits else 2 * m - 1, 32 * (m > 16))
     for kernel in () if m <= 4 and decoders else kernels:
         if isinstance(kernel, Decode) or not narrowest <= kernel.tokens <= widest:
             continue
@@ -93,7 +113,7 @@ def _label(kernel: HopperKernel) -> str:
 
 def weights_file(problem: Problem) -> Path:
     """Return the file with the model for the problem's kind of weight."""
-    return Path(__file__).with_name(f"hopper-{'int4' if problem.element == INT4 else 'fp8'}.json")
+    return Path(__file__).with_name(f"hopper-{'int4' if problem.four_bits else 'fp8'}.json")
 
 
 @functools.cache
@@ -103,6 +123,8 @@ def _weights(file: Path) -> dict[str, dict[str, list[float]]]:
 
 def choose(problem: Problem, m: int) -> HopperKernel:
     """Return the kernel with the least predicted time."""
+    if expanding := _expanding(problem, m):
+        return expanding
     weights = _weights(weights_file(problem))
 
     def microseconds(kernel: HopperKernel) -> float:

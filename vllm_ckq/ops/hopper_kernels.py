@@ -2,9 +2,9 @@
 
 from vllm_ckq.backends.base import Problem
 from vllm_ckq.backends.hip.decode import Decode
+from vllm_ckq.backends.hip.expanding import Expanding
 from vllm_ckq.backends.hip.wgmma import Fp8Wgmma, Wgmma
 from vllm_ckq.layouts import CHUNK_K
-from vllm_ckq.weight import INT4
 
 HopperKernel = Decode | Wgmma
 
@@ -77,12 +77,15 @@ FP8_BY_FP8_KERNELS = (
     Fp8Wgmma(192, 3, 1, 2, 1, sharers=2, panels=1),
     Fp8Wgmma(128, 2, 2, 2, 1, sharers=2, panels=4),
 )
+# Features are the instruction's rows, so that a thread needs two of int4's many scales at a time.
+# The second has no registers for scales of x as well.
+INT4_BY_FP8_KERNELS = (Expanding(128, 2, 1, 2, 1, sharers=2), Expanding(192, 2, 1, 2, 1, sharers=2))
 _MOST_UNQUANTIZED_TOKENS = 16  # Above this, the fp8 unit always repays the quantizer.
 
 
 def kernels_for(problem: Problem) -> tuple[HopperKernel, ...]:
     """Return the kernels that can compute the problem."""
-    if problem.element == INT4:
+    if problem.four_bits:
         return INT4_KERNELS
     if not problem.fp8_tokens or problem.group % CHUNK_K:
         return FP8_WEIGHT_KERNELS

@@ -1,4 +1,4 @@
-"""Which kernels serve an MoE block. No rule is measured yet, so every GPU chooses by trial."""
+"""Which kernels serve an MoE block. Hopper has a rule, and other GPUs choose by trial."""
 
 from dataclasses import replace
 
@@ -6,8 +6,8 @@ from vllm_ckq.backends.experts import Experts
 from vllm_ckq.backends.moe import MoeLaunch, MoeProblem, MoeReference
 from vllm_ckq.layouts.experts import PreshuffledExperts
 from vllm_ckq.ops import hopper_experts, tuning
-from vllm_ckq.ops.choice import shared_tiles, uses_reference
-from vllm_ckq.ops.plan import Plan
+from vllm_ckq.ops.choice import fits_hopper, shared_tiles, uses_reference
+from vllm_ckq.ops.plan import Plan, compile_all, table_of
 from vllm_ckq.ops.trial import MoeTrial
 
 TIMED_TOKENS = (1, 4, 16, 64, 256, 512, 1024, 4096)
@@ -15,13 +15,16 @@ _MOST_UNSORTED_TOKENS, _MOST_WARPS = 4, 32
 _LEAST_TILE, _LARGEST_TILE = 16, 128
 
 
+def _fits_hopper(problem: MoeProblem) -> bool:
+    return fits_hopper(problem.up) and fits_hopper(problem.down)
+
+
 def candidates(problem: MoeProblem, backend: str, m: int) -> list[Experts]:
     """Return the kernels that may serve up to `m` tokens, the likeliest first."""
     sort = m > _MOST_UNSORTED_TOKENS or problem.top_k > _MOST_WARPS
-    cuts = problem.up.exceeds_dtype or problem.down.exceeds_dtype  # as Hopper's ring would
-    if problem.up.target.sm == 90 and not cuts and backend in ("auto", "timed", "hip"):
-        portable = [] if backend == "hip" else candidates(problem, "triton", m)
-        return [*hopper_experts.options(problem, m, sort), *portable]
+    if _fits_hopper(problem) and backend in ("auto", "timed", "hip"):
+        portable = candidates(problem, "triton", m) if backend == "timed" else []
+        return [hopper_experts.choose(problem, m, sort), *portable]
     # Counts vary around their mean, and a second tile would read an expert's weights again.
     tokens = min(max(2 * m * problem.top_k // problem.count, _LEAST_TILE), _LARGEST_TILE)
     # The shared tiles take x as it is.
@@ -37,6 +40,10 @@ def moe_plan(problem: MoeProblem, backend: str, experts: PreshuffledExperts) -> 
 
     if uses_reference(problem.up, backend):
         return Plan([(1, MoeReference())], load)
+    if _fits_hopper(problem) and backend in ("auto", "hip"):
+        table = table_of(lambda m: candidates(problem, backend, m)[0])
+        compile_all(table, problem)
+        return Plan(table, load)
     options = {m: candidates(problem, backend, m) for m in TIMED_TOKENS}
     if not problem.up.target.is_gpu:  # Triton's interpreter
         return Plan([(m, kernels[0]) for m, kernels in options.items()], load)

@@ -16,15 +16,26 @@ from vllm_ckq.ops.tuning import tuned_table
 _PLANNED_TOKENS = (2, 4, 8, *range(16, 512, 16), *range(512, 2048, 32), *range(2048, 16385, 128))
 
 
-def kernel_table(problem: Problem, backend: str) -> list[tuple[int, Kernel]]:
+def table_of(rule: Callable[[int], Any]) -> list[tuple[int, Any]]:
     """Return (most tokens, kernel) for each range of token counts, in order."""
-    table: list[tuple[int, Kernel]] = []
+    table: list[tuple[int, Any]] = []
     for m in _PLANNED_TOKENS:
-        kernel = choose(problem, backend, m)
+        kernel = rule(m)
         if table and table[-1][1] == kernel:
             table.pop()
         table.append((m, kernel))
     return table
+
+
+def kernel_table(problem: Problem, backend: str) -> list[tuple[int, Kernel]]:
+    """Return that table for a linear layer."""
+    return table_of(lambda m: choose(problem, backend, m))
+
+
+def compile_all(table: Sequence[tuple[int, Any]], problem: object) -> None:
+    """Build a table's kernels in parallel."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda kernel: kernel.compile(problem), {kernel for _, kernel in table}))
 
 
 C = TypeVar("C")
@@ -63,6 +74,5 @@ def linear_plan(problem: Problem, backend: str, weight: PreshuffledWeight) -> Pl
         table = tuned_table(problem, backend, with_moderate_scales(weight))
     else:
         table = kernel_table(problem, backend)
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: kernel.compile(problem), {kernel for _, kernel in table}))
+    compile_all(table, problem)
     return Plan(table, lambda kernel: bind(kernel, problem))

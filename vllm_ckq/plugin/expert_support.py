@@ -7,7 +7,6 @@ from typing import Any
 
 from vllm_ckq.formats import Scheme
 from vllm_ckq.glu import Glu
-from vllm_ckq.plugin.settings import why_not_here
 from vllm_ckq.weight import MX_GROUP
 
 _INTERLEAVED = "swigluoai"
@@ -63,9 +62,7 @@ def obstacle(layer: Any, scheme: Scheme) -> str | None:
         "this rank holds no expert": not moe.num_local_experts,
         "the last rank holds no group": not share_of(moe, scheme, parallel.tp_size - 1),
     }
-    return why_not_here("experts") or next(
-        (reason for reason, holds in obstacles.items() if holds), None
-    )
+    return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
 def check_blocks(

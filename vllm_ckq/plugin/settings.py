@@ -48,10 +48,3 @@ def current_settings() -> ServingSettings:
     if not isinstance(given, dict) or not set(given) <= set(known):
         raise ValueError(f"the ckq settings are {known}, but --additional-config has {given!r}")
     return ServingSettings(**given)
-
-
-def why_not_here(subject: str) -> str | None:
-    """Return why stock code keeps a kind of layer whose ckq kernels no NVIDIA card has run."""
-    if vllm.current_platform.is_cuda() and current_settings().backend == "auto":
-        return f"on NVIDIA, {subject} need a ckq backend other than auto"
-    return None

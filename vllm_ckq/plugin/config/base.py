@@ -16,7 +16,6 @@ from vllm_ckq.plugin.expert_support import check_blocks, check_stacks, obstacle
 from vllm_ckq.plugin.linear import CkqLinearMethod
 from vllm_ckq.plugin.method import log_once
 from vllm_ckq.plugin.moe import CkqMoEMethod
-from vllm_ckq.plugin.settings import why_not_here
 
 _T = TypeVar("_T")
 
@@ -39,14 +38,6 @@ def why_none(describe: Callable[[_T], Scheme], entries: Iterable[_T]) -> str | N
         else:
             return None
     return reason
-
-
-def _linear_obstacle(scheme: Scheme) -> str | None:
-    if scheme.is_mx:
-        return why_not_here("MX weights")
-    if scheme.is_4_bit and scheme.activations:
-        return why_not_here("int4 weights with fp8 activations")
-    return None
 
 
 class CkqConfigBase(vllm.QuantizationConfig):
@@ -88,11 +79,10 @@ class CkqConfigBase(vllm.QuantizationConfig):
             raise ValueError(f"ckq cannot serve {prefix}: {error}") from error
         if scheme is None:
             return self.stock_method(layer, prefix)
-        routed = isinstance(layer, vllm.RoutedExperts)
-        if reason := obstacle(layer, scheme) if routed else _linear_obstacle(scheme):
-            return self.leave(layer, prefix, reason)
-        if not routed:
+        if not isinstance(layer, vllm.RoutedExperts):
             return CkqLinearMethod(prefix, scheme)
+        if reason := obstacle(layer, scheme):
+            return self.leave(layer, prefix, reason)
         check_blocks(layer, prefix, scheme, self.tensor_shapes)
         if scheme.stacked:
             check_stacks(layer, prefix, self.tensor_shapes())

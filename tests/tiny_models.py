@@ -62,7 +62,7 @@ def dense_model(intermediate=384):
 def sparse_model(intermediate=384):
     """Qwen2-MoE: two of eight experts for each token, and a shared one.
 
-    A token's embedding names its experts by a wide margin, so that no rounding changes its route.
+    A token's embedding names its experts by a wide margin, so that rounding seldom changes a route.
     """
     sizes = {"hidden_size": 256, "vocab_size": 256, "shared_expert_intermediate_size": 384}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
@@ -323,6 +323,17 @@ def run_jobs(jobs, folder, ranks=1):
     return results
 
 
+def _near_ties(model, tokens):
+    """Returns the tokens that rounding may send to another expert in the last layer."""
+    if not isinstance(model, Qwen2MoeForCausalLM):
+        return torch.zeros_like(tokens, dtype=torch.bool)
+    block, inputs = model.model.layers[-1].mlp, []
+    with block.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0])):
+        model(tokens[None])
+    _, last_chosen, runner_up = (inputs[0] @ block.gate.weight.T).topk(3).values.T
+    return last_chosen - runner_up < 0.05
+
+
 def assert_same_answers(result, model, precision="bfloat16"):
     assert "error" not in result, result["log"][-5000:]
     for tokens, logprobs in result["answers"]:
@@ -330,7 +341,9 @@ def assert_same_answers(result, model, precision="bfloat16"):
         expected = (
             model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
         )
-        assert (torch.tensor(logprobs) - expected).abs().max() < LOGPROB_TOLERANCE[precision]
+        errors, ties = (torch.tensor(logprobs) - expected).abs(), _near_ties(model, tokens[:-1])
+        assert ties.sum() <= 2 + len(ties) / 8
+        assert errors[~ties].max() < LOGPROB_TOLERANCE[precision], errors
 
 
 def assert_finite_answers(result):

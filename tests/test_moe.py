@@ -191,6 +191,24 @@ def test_a_group_of_mixed_shapes_and_formats(run, most):
     assert vllm_ckq.grouped_gemm([], []) == []
 
 
+@on_gpu
+def test_graphs_of_groups_keep_their_own_lists(run):
+    plain = [INT4(n, k, device="cuda") for n, k in [(72, 64), (136, 333), (64, 256)]]
+    weights, recorded = list(map(preshuffle, plain)), []
+    for m in (3, 40):
+        xs, graph = [run.randn(m, weight.k) for weight in weights], torch.cuda.CUDAGraph()
+        multiply = functools.partial(vllm_ckq.grouped_gemm, xs, weights, backend=run.backend)
+        multiply()
+        with torch.cuda.graph(graph):
+            multiply()
+            recorded.append((graph, xs, multiply()))
+    for graph, xs, ys in recorded * 2:
+        vllm_ckq.grouped_gemm([x.normal_() for x in xs], weights, backend=run.backend)
+        graph.replay()
+        for y, x, weight in zip(ys, xs, plain, strict=True):
+            assert_right(y, x, exact(weight))
+
+
 @pytest.mark.parametrize(("arch", "backend"), [("sm80", "auto"), ("sm90", "triton")])
 def test_kernels_build_for_nvidia_and_overwrite_no_operand(arch, backend):
     up = Problem(Target(arch, 132), BF16, BF16, False, 128, 1536, 2048)

@@ -6,6 +6,7 @@ The kernel reads a table with 12 int64 values for each product:
     x's row stride, M, N, K, its first block
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -71,14 +72,18 @@ class Grouped:
 
     def _table(self, products: Sequence[Product]) -> tuple[Tensor, int]:
         table = products[0].y.new_empty(len(products), _ENTRY, dtype=torch.int64)
-        base, blocks, entries = address(table), 0, []
+        base, blocks, entries = address(table), 0, array("q")
+        tile_tokens, tile_features = self.tile.tokens, self.tile.features
         for x, weight, bias, y in products:
-            tokens = (x.words, x.scales) if isinstance(x, Preshuffled) else (x, None)
+            tokens = (x, None) if isinstance(x, Tensor) else (x.words, x.scales)
             tensors = (*tokens, weight.words, weight.scales, weight.zeros, bias, y)
-            offsets = [0 if tensor is None else address(tensor) - base for tensor in tensors]
-            entries.append([*offsets, tokens[0].stride(0), len(y), *weight.shape, blocks])
-            blocks += -(-len(y) // self.tile.tokens) * -(-weight.n // self.tile.features)
-        staged = torch.tensor(entries, device="cpu", pin_memory=table.is_cuda)
+            entries.extend([0 if t is None else address(t) - base for t in tensors])
+            m, n = y.shape
+            entries.extend((tokens[0].stride(0), m, n, weight.k, blocks))
+            blocks += -(-m // tile_tokens) * -(-n // tile_features)
+        # In a graph, torch keeps the pinned block for as long as the graph lives.
+        staged = torch.empty_like(table, device="cpu", pin_memory=table.is_cuda)
+        staged.view(-1).copy_(torch.frombuffer(entries, dtype=torch.int64))
         return table.copy_(staged, non_blocking=True), blocks
 
     def load_group(self, problem: Problem) -> GroupLaunch:
@@ -89,7 +94,8 @@ class Grouped:
 
             def in_cpp(products: Sequence[Product]) -> None:
                 products = [
-                    p._replace(x=tile.reachable(cast(Tensor, p.x), tile.tokens)) for p in products
+                    Product(tile.reachable(cast(Tensor, x), tile.tokens), weight, bias, y)
+                    for x, weight, bias, y in products
                 ]
                 table, blocks = self._table(products)
                 function(blocks, 1, address(table), len(table))

@@ -3,20 +3,27 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from vllm_ckq.backends.base import ALIGNMENT, Problem
 from vllm_ckq.layouts import CHUNK_K, TILE_ROWS, WHOLE_ROW, Preshuffled, PreshuffledWeight
-from vllm_ckq.ops.product import aligned, check_dtype, check_operands, check_order, widened
+from vllm_ckq.ops.product import (
+    aligned,
+    aligned_columns,
+    check_dtype,
+    check_operands,
+    check_order,
+    cropped,
+    format_key,
+)
 from vllm_ckq.ops.scaled import given_tokens
 from vllm_ckq.ops.settings import Settings
 
 if TYPE_CHECKING:
-    from vllm_ckq.backends.grouped import GroupLaunch
+    from vllm_ckq.backends.grouped import GroupLaunch, Product
     from vllm_ckq.ops.plan import Plan
 
 _plans: dict[tuple[object, ...], "Plan[GroupLaunch]"] = {}
@@ -48,41 +55,45 @@ def grouped_gemm(
     settings, biases = Settings(backend, dequant), [None] * len(xs) if biases is None else biases
     if not len(xs) == len(weights) == len(biases):
         raise ValueError(f"there are {len(xs)} xs, {len(weights)} weights and {len(biases)} biases")
-    groups: Groups = defaultdict(list)
+    alike: dict[tuple[object, ...], _Alike] = {}
     ys = []
     for x, weight, bias in zip(xs, weights, biases, strict=True):
         out = x.dtype if isinstance(x, Tensor) else dtype
-        check_dtype(out)
         check_operands(x, weight, bias, out)
-        check_order(weight)
-        if len(x.shape) != 2:
-            raise ValueError(f"each x must be a matrix, not {list(x.shape)}")
-        if weight.words.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise ValueError("grouped_gemm sends its list from the host, which no graph can record")
+        if len(shape := x.shape) != 2:
+            raise ValueError(f"each x must be a matrix, not {list(shape)}")
         x, form = (aligned(x), None) if isinstance(x, Tensor) else given_tokens(x, weight)
-        wider = widened(weight)
-        bias = None if bias is None else pad(bias.detach(), (0, wider.n - weight.n))
-        ys.append(weight.scales.new_empty(x.shape[0], wider.n, dtype=out))
-        if x.shape[0]:
-            problem = Problem.of(wider, out, dequant, form)
-            groups[weight.device, problem].append(Product(x, wider, bias, ys[-1]))
-    for (device, problem), products in _by_format(groups).items():
+        weight, bias = aligned_columns(weight, bias)
+        if (kind := alike.get(key := (format_key(weight), out, form))) is None:
+            check_dtype(out)
+            check_order(weight)
+            kind = alike[key] = _Alike(weight.device, Problem.of(weight, out, dequant, form), [])
+        ys.append(weight.scales.new_empty((shape[0], weight.n), dtype=out))
+        if shape[0]:
+            kind.products.append(Product(x, weight, bias, ys[-1]))
+    used = [kind for kind in alike.values() if kind.products]
+    for (device, problem), products in _by_format(used).items():
         with torch.cuda.device_of(products[0].y):
-            mean = sum(len(product.y) for product in products) // len(products)
+            mean = sum(product.y.shape[0] for product in products) // len(products)
             _plan(device, problem, settings.backend).call_for(mean)(products)
-    return [y[:, : weight.n].contiguous() for y, weight in zip(ys, weights, strict=True)]
+    return [cropped(y, weight.n) for y, weight in zip(ys, weights, strict=True)]
 
 
-Groups = dict[tuple[torch.device, Problem], list[Any]]
+class _Alike(NamedTuple):
+    """Products that differ only in their tensors and in M."""
+
+    device: torch.device
+    problem: Problem
+    products: list["Product"]
 
 
-def _by_format(by_shape: Groups) -> Groups:
+def _by_format(kinds: list[_Alike]) -> dict[tuple[torch.device, Problem], list["Product"]]:
     """Join products that one kernel can compute. A whole row may pass for a group as wide."""
-    problems = [problem for _, problem in by_shape]
+    problems = [kind.problem for kind in kinds]
     groups = {problem.group for problem in problems}
     x_groups = {problem.fp8_tokens.group for problem in problems if problem.fp8_tokens}
-    joined: Groups = defaultdict(list)
-    for (device, problem), products in by_shape.items():
+    joined: dict[tuple[torch.device, Problem], list[Product]] = defaultdict(list)
+    for device, problem, products in kinds:
 
         def common(own: int, others: set[int], width: int = problem.chunks * CHUNK_K) -> int:
             return own if own != WHOLE_ROW else min(g for g in others if g >= width)

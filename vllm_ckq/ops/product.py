@@ -88,6 +88,18 @@ def widened(weight: PreshuffledWeight) -> PreshuffledWeight:
     return dataclasses.replace(weight, n=weight.n + -weight.n % ALIGNMENT)
 
 
+def aligned_columns(
+    weight: PreshuffledWeight, bias: Tensor | None
+) -> tuple[PreshuffledWeight, Tensor | None]:
+    """Return both as kernels read them, which may be wider."""
+    if weight.n % ALIGNMENT:
+        missing = 0, -weight.n % ALIGNMENT
+        return widened(weight), None if bias is None else pad(bias.detach(), missing)
+    if bias is not None and (bias.data_ptr() % _ADDRESS_ALIGNMENT or not bias.is_contiguous()):
+        return weight, bias.clone(memory_format=torch.contiguous_format)
+    return weight, bias
+
+
 def cropped(y: Tensor, n: int) -> Tensor:
     """Return the first `n` columns of an output whose rows were aligned, with no gap in memory."""
     return y if y.shape[1] == n else y[:, :n].clone(memory_format=torch.contiguous_format)
@@ -134,15 +146,10 @@ def multiply(
     settings: tuple[str, str],
 ) -> Tensor:
     """Return the product of checked operands, with x an aligned or preshuffled matrix."""
-    if weight.n % ALIGNMENT:
-        wider = widened(weight)
-        bias = None if bias is None else pad(bias.detach(), (0, wider.n - weight.n))
-        return cropped(multiply(x, form, static_scale, wider, bias, dtype, settings), weight.n)
+    n, (weight, bias) = weight.n, aligned_columns(weight, bias)
     plan, m = plan_for(weight, dtype, form, settings), x.shape[0]
     y = weight.scales.new_empty(m, weight.n, dtype=dtype)
-    if bias is not None and (bias.data_ptr() % _ADDRESS_ALIGNMENT or not bias.is_contiguous()):
-        bias = bias.clone(memory_format=torch.contiguous_format)
     if m:
         with torch.cuda.device_of(y):
             plan.call_for(m)(x, static_scale, weight, bias, y)
-    return y
+    return cropped(y, n)

@@ -1,16 +1,21 @@
 """Writes a whole model with random weights, for a server to load."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vllm_ckq.synthetic import DEVICE, HEAD_SIZE, AnyFormat, Model, stored_tensors, write_config
 
 
-def write_checkpoint(model: Model, form: AnyFormat, folder: Path) -> None:
-    """Write a whole model with seeded random weights."""
+def write_checkpoint(model: Model, form: AnyFormat, folder: Path, any_order: bool = False) -> None:
+    """Write a whole model with seeded random weights.
+
+    With `any_order`, all groups of a row have one scale, so that no `g_idx` changes the model.
+    """
 
     def ones(size: int) -> Tensor:
         return torch.ones(size, dtype=form.dtype)
@@ -40,7 +45,30 @@ def write_checkpoint(model: Model, form: AnyFormat, folder: Path) -> None:
             router = torch.randn(model.experts, hidden) * 2 / hidden**0.5
             tensors["mlp.gate.weight"] = router.to(form.dtype)
         for name, shape in linears.items():
-            for part, tensor in stored_tensors(form.random_weight(*shape)).items():
+            weight = form.random_weight(*shape)
+            if any_order:
+                weight.scales[:, 1:] = weight.scales[:, :1]
+            for part, tensor in stored_tensors(weight).items():
                 tensors[f"{name}.{part}"] = tensor.cpu()
         named = {f"model.layers.{layer}.{name}": tensor for name, tensor in tensors.items()}
         save_file(named, folder / f"layer-{layer}.safetensors")
+
+
+def write_act_order(source: Path, folder: Path) -> None:
+    """Write a W4A16 checkpoint again, with its columns in shuffled groups.
+
+    As in GPTQ, matrices that have the same input have the same order.
+    """
+    config = json.loads((source / "config.json").read_bytes())
+    weights = config["quantization_config"]["config_groups"]["all"]["weights"]
+    weights["actorder"], orders = "group", {}
+    (folder / "config.json").write_text(json.dumps(config))
+    for seed, path in enumerate(source.glob("*.safetensors")):
+        (folder / path.name).symlink_to(path)
+        with safe_open(path, "pt") as file:
+            for name in file.offset_keys():
+                if name.endswith("weight_shape"):
+                    k, draw = int(file.get_tensor(name)[1]), torch.Generator().manual_seed(seed)
+                    groups = torch.randperm(k, generator=draw).int() // weights["group_size"]
+                    orders[name.replace("weight_shape", "weight_g_idx")] = groups
+    save_file(orders, folder / "orders.safetensors")

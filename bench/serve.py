@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from bench import plots, timing
-from bench.checkpoint import write_checkpoint
+from bench.checkpoint import write_act_order, write_checkpoint
 from vllm_ckq.cli.server import Server, Timing
 from vllm_ckq.synthetic import MODELS, MOE_MODELS, Format, Fp8Format
 
@@ -23,6 +23,7 @@ _MODELS = MODELS | MOE_MODELS
 PATH = "/v1/completions"
 DECODE_PROMPT_TOKENS, DECODE_ROUNDS = 32, 3
 _AMD_SIDES = ["stock", "ckq-nearest", "ckq-truncate", "ckq"]
+_ACT_ORDER = "ckq-act-order"
 _PROMPT_VOCABULARY = 256  # Every model has these ids.
 _CHECKED_TOKENS = 8
 # Two servers round fp8 activations differently, which moves a logit by about 0.1 over 36 layers.
@@ -39,7 +40,9 @@ def default_sides(model: str, format_name: str) -> list[str]:
 
 
 def side_flags(side: str) -> list[str]:
-    """Return the flags for `ckq`, `ckq-MODE`, `stock`, or a linear backend."""
+    """Return the flags for `ckq`, `ckq-act-order`, `ckq-MODE`, `stock`, or a linear backend."""
+    if side == _ACT_ORDER:
+        return side_flags("ckq")
     if side.startswith("ckq-"):
         # Only the C++ kernels have dequant modes.
         settings = {"backend": "hip", "dequant": side.removeprefix("ckq-")}
@@ -139,14 +142,17 @@ def start(
     if checkpoint in _MODELS:
         checkpoint = stack.enter_context(tempfile.TemporaryDirectory())
         form = Fp8Format() if options.format == "fp8" else Format()
-        write_checkpoint(_MODELS[options.model], form, Path(checkpoint))
+        write_checkpoint(_MODELS[options.model], form, Path(checkpoint), _ACT_ORDER in sides)
         torch.cuda.empty_cache()
-    flags = _flags(options, length)
+    folders, flags = dict.fromkeys(sides, checkpoint), _flags(options, length)
+    if _ACT_ORDER in sides:
+        folders[_ACT_ORDER] = stack.enter_context(tempfile.TemporaryDirectory())
+        write_act_order(Path(checkpoint), Path(folders[_ACT_ORDER]))
     servers = {
         side: stack.enter_context(
-            Server(checkpoint, flags + side_flags(side), logs / f"{side}.log", environment)
+            Server(folder, flags + side_flags(side), logs / f"{side}.log", environment)
         )
-        for side in sides
+        for side, folder in folders.items()
     }
     for server in servers.values():
         server.wait_until_ready()
@@ -156,7 +162,7 @@ def start(
 def main() -> None:
     """Run the benchmark. All servers share the GPU, so that they can take turns."""
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = "ckq, ckq-DEQUANT_MODE, stock, or a --linear-backend"
+    kinds = f"ckq, {_ACT_ORDER} (random W4A16 only), ckq-DEQUANT_MODE, stock, or a --linear-backend"
     parser.add_argument("--sides", nargs="+", help=kinds)
     parser.add_argument("--prompts", type=int, default=10)
     parser.add_argument("--decode-tokens", type=int, default=256)

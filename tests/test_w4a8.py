@@ -150,9 +150,10 @@ def test_each_tile_on_the_gpu(make):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", [WITH_ZEROS, random_mx], ids=["int4", "e2m1"])
-def test_a_chain_of_long_prompts_in_a_graph(make):
+@pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
+def test_a_chain_of_long_prompts_in_a_graph(make, element):
     """Each layer's fp8 copy takes the memory of the one before."""
-    run, tokens = Runner("cuda", "auto"), ActivationFormat()
+    run, tokens = Runner("cuda", "auto"), ActivationFormat(dtype=element)
     weights = [make(2048, 2048, device="cuda") for _ in range(4)]
     shuffled = list(map(preshuffle, weights))
     for m in (600, 1536, 3000):

@@ -166,7 +166,7 @@ def test_spans_cover_each_experts_slots_in_equal_parts(counts, unrouted, sizes):
         assert own.max() < counts[expert] / len(own) + grain
 
 
-@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(KERNELS + KERNELS[:2])), ids=repr)
+@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(KERNELS + KERNELS[:1])), ids=repr)
 def test_each_kernel_for_experts(turn, kernel):
     """Formats, functions and options take turns."""
     (dtype, make), (ids, count) = FORMATS[turn % len(FORMATS)], routes_for(kernel)

@@ -52,11 +52,11 @@ def _expanding(problem: Problem, m: int) -> Expanding | None:
     if problem.is_mx:
         return Expanding(*astuple(choose(expanded(problem), m)))
 
-    def rounds_of_tokens(kernel: Expanding) -> int:
-        return -(-_tiles(kernel, problem, m) // problem.target.processors) * kernel.tokens
+    def cost(kernel: Expanding) -> float:
+        """Each tile also costs about as much as 24 more tokens would."""
+        return -(-_tiles(kernel, problem, m) // problem.target.processors) * (kernel.tokens + 24)
 
-    usable = INT4_BY_FP8_KERNELS[::-1] if form.group == WHOLE_ROW else INT4_BY_FP8_KERNELS[:1]
-    return min(usable, key=rounds_of_tokens)
+    return min(INT4_BY_FP8_KERNELS[: None if form.group == WHOLE_ROW else 1], key=cost)
 
 
 def options(problem: Problem, m: int) -> Iterator[HopperKernel]:

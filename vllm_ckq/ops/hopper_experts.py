@@ -22,6 +22,7 @@ _UNSORTED = Decode(2, 2, 8, 1, 2, 4), Decode(2, 1, 16, 2, 2, 2)
 _BY_MEAN = {
     6: Gathering(Wgmma(16, 4, 1, 4, 1), (8,)),
     24: Gathering(Wgmma(32, 4, 1, 4, 1), (16, 24)),
+    44: Gathering(Wgmma(64, 4, 1, 4, 1), (24, 32, 40)),
     80: Gathering(Wgmma(96, 2, 2, 2, 1), (32, 64, 80)),
     math.inf: Gathering(Wgmma(144, 2, 2, 1, 1), (32, 64, 96, 128)),
 }

@@ -52,7 +52,7 @@ def describe(model):
     return {
         "methods": {name: type(layer.quant_method).__name__ for name, layer in layers.items()},
         "bytes": _bytes(layers.values()),
-        "expert_methods": [type(layer.quant_method).__name__ for layer in experts],
+        "expert_methods": [layer.quant_method.method_name for layer in experts],
         "expert_bytes": _bytes(experts),
         "addresses": [p.data_ptr() for p in model.parameters() if p.numel()],
         "input_scales": {

@@ -307,7 +307,6 @@ def _stays_stock(config, **options):
 
 
 def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
-    from vllm.config import LoRAConfig, get_current_vllm_config
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
     spread = _expert_ranks(2)[0]
@@ -325,8 +324,6 @@ def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
             {"place": spread | {"all2all_backend": "passthrough"}},
         ]:
             assert _stays_stock(form.config, **options), options
-        with mock.patch.object(get_current_vllm_config(), "lora_config", LoRAConfig()):
-            assert _stays_stock(form.config)
     with pytest.raises(ValueError, match=f"{PREFIX}: .* asymmetric GPTQ experts"):
         _layer(ASYMMETRIC_GPTQ.config, activation="swiglustep")
     for config in [

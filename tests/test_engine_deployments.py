@@ -15,6 +15,7 @@ from tests.checkpoints import (
     gptq_config,
 )
 from tests.tiny_models import (
+    ON_GPU,
     SPARSE,
     Tiny,
     TinyFp8,
@@ -24,6 +25,7 @@ from tests.tiny_models import (
     job,
     run_jobs,
     write_adapter,
+    write_stacked_adapter,
 )
 
 pytestmark = pytest.mark.engine
@@ -38,6 +40,20 @@ TWO_RANKS = {
     "expert": LAUNCHED | {"enable_expert_parallel": True},
     "pipeline": {"pipeline_parallel_size": 2},  # It needs vLLM's own workers.
 }
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [4]}
+ONLY_EXPERTS = {"lora_target_modules": ["experts"]}
+LORA_ON_EXPERTS = {"lora-plain": ("plain", {}), "lora-act-order": ("act-order", ONLY_EXPERTS)}
+if ON_GPU:
+    LORA_ON_EXPERTS |= {
+        "lora-gpt-oss": ("stacked", ONLY_EXPERTS),
+        "lora-graphs": ("act-order", {"enforce_eager": False, "compilation_config": GRAPHS}),
+    }
+else:
+    LORA_ON_EXPERTS |= {
+        "lora-tensor": ("act-order", TWO_RANKS["tensor"]),
+        "lora-expert": ("act-order", TWO_RANKS["expert"]),
+        "lora-gpt-oss-tensor": ("stacked", TWO_RANKS["tensor"]),
+    }
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
@@ -64,6 +80,22 @@ def _write_mixed(folder):
     mixed = configs[0] | {"format": "mixed-precision", "config_groups": groups}
     edit_config(folder, quantization_config=mixed)
     return model
+
+
+def _lora_on_experts(root):
+    """Returns the job of each case in `LORA_ON_EXPERTS`, and its two models."""
+    tinies = {"plain": Tiny(compressed_tensors_config, 128, True, **SPARSE), "act-order": EXPERTS}
+    models, jobs = {}, {}
+    for name, tiny in (tinies | {"stacked": TinyGptOss()}).items():
+        model, adapter = tiny.write(root / name), root / f"{name}-adapter"
+        if name in tinies:
+            models[name] = model, write_adapter(adapter, model, r"\.experts\.")
+        else:
+            models[name] = model, write_stacked_adapter(adapter, model)
+    for case, (name, flags) in LORA_ON_EXPERTS.items():
+        jobs[case] = job(root / name, adapter=root / f"{name}-adapter", **LORA, **flags)
+        models[case] = models[name]
+    return jobs, models
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +131,21 @@ def served(tmp_path_factory):
     models["gpt-oss"] = TinyGptOss().write(root / "gpt-oss")
     for name in ("tensor", "expert"):
         spread[f"gpt-oss-{name}"] = job(root / "gpt-oss", **TWO_RANKS[name])
+    if not ON_GPU:
+        adapted, pairs = _lora_on_experts(root)
+        jobs, models = jobs | adapted, pairs | models
     return run_jobs(spread | jobs, root, ranks=2), models
+
+
+@pytest.fixture(scope="module")
+def adapted_experts(request, tmp_path_factory):
+    """On a GPU they have their own process, so that they can run without the other engines."""
+    if not ON_GPU:
+        return request.getfixturevalue("served")
+    torch.manual_seed(0)
+    root = tmp_path_factory.mktemp("adapted")
+    jobs, models = _lora_on_experts(root)
+    return run_jobs(jobs, root), models
 
 
 @pytest.mark.parametrize("name", ["dense", "fp8", "experts"])
@@ -170,12 +216,11 @@ def test_sleep_and_wake(tmp_path, level):
     assert "to fall asleep" in result["log"]
 
 
-@pytest.mark.gpu
-def test_lora_on_experts_runs_on_stock_kernels(tmp_path):
-    model = Tiny(compressed_tensors_config, 128, True, **SPARSE).write(tmp_path / "model")
-    adapted = write_adapter(tmp_path / "adapter", model, r"(attn|experts)\..*_proj")
-    lora = job(tmp_path / "model", adapter=tmp_path / "adapter", **LORA)
-    result = run_jobs({"lora": lora}, tmp_path)["lora"]
+@pytest.mark.parametrize("case", LORA_ON_EXPERTS)
+def test_lora_on_experts(adapted_experts, case):
+    result, (model, merged) = (part[case] for part in adapted_experts)
     assert_same_answers(result, model)
-    assert_same_answers(result["adapted"], adapted)
-    assert "ckq leaves model.layers.*.mlp.experts to vLLM: LoRA is on" in result["log"]
+    assert_same_answers(result["adapted"], merged)
+    with pytest.raises(AssertionError):
+        assert_same_answers(result["adapted"], model)
+    assert result["expert_methods"] == ["CkqMoEMethod"] * 2

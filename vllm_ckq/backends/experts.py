@@ -11,11 +11,12 @@ from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.hip.driver import POINTER, address
 from vllm_ckq.backends.hip.gathering import Gathering
 from vllm_ckq.backends.hip.tile import Tile
-from vllm_ckq.backends.moe import MoeLaunch, MoeProblem, Product, Routes, Sorted
+from vllm_ckq.backends.moe import Between, MoeLaunch, MoeProblem, Product, Routes, Sorted
 from vllm_ckq.backends.triton.compiler import POINTERS, on_device
 from vllm_ckq.backends.triton.experts import experts as triton_experts
 from vllm_ckq.backends.triton.gemm import TritonGemm
 from vllm_ckq.backends.triton.routing import Router
+from vllm_ckq.backends.unfused import first_half, first_problem
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.layouts.experts import PreshuffledExperts
 
@@ -28,6 +29,11 @@ _ARGUMENTS = {
     "x_stride": "i64",
     **dict.fromkeys(("n", "k", "map_size", "count"), "i32"),
 }
+
+
+def _first(problem: MoeProblem) -> tuple[MoeProblem, bool]:
+    """Return the block whose kernel multiplies by gate and up, and whether that is its first."""
+    return (problem, True) if problem.fused else (first_problem(problem), False)
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,7 @@ class Experts:
 
     def compile(self, problem: MoeProblem) -> tuple[Any, Any]:
         """Build the two products."""
-        return self._build(problem, True), self._build(problem, False)
+        return self._build(*_first(problem)), self._build(problem, False)
 
     def _product(self, problem: MoeProblem, up: bool) -> Product:
         tile, one, built = self._tile(problem, up), problem.one(up), self._build(problem, up)
@@ -120,15 +126,24 @@ class Experts:
 
     def load(self, problem: MoeProblem) -> MoeLaunch:
         """Put the binaries on the current device."""
-        up, down, tile = self._product(problem, True), self._product(problem, False), self.tile
+        up, down, tile = self._product(*_first(problem)), self._product(problem, False), self.tile
         grain = tile.grain if isinstance(tile, Gathering) else tile.tokens
         router = Router(problem, tile.tokens, grain) if self.sorted else None
 
-        def launch(x: Tensor, routes: Routes, experts: PreshuffledExperts, y: Tensor) -> None:
+        def launch(
+            x: Tensor,
+            routes: Routes,
+            experts: PreshuffledExperts,
+            y: Tensor,
+            between: Between | None = None,
+        ) -> None:
             slots = router.sort(routes) if router else None
-            h = x.new_empty(routes.ids.numel(), problem.up.n // 2)
-            rows = x.new_empty(len(h), problem.down.n) if router else y
-            up(x, routes, slots, experts.gate_up, experts.gate_up_bias, h)
+            rows = x.new_empty(routes.ids.numel(), problem.down.n) if router else y
+            if problem.fused:
+                h = x.new_empty(routes.ids.numel(), problem.up.n // 2)
+                up(x, routes, slots, experts.gate_up, experts.gate_up_bias, h)
+            else:
+                h = first_half(problem, up, x, routes, slots, experts, between)
             down(h, routes, slots, experts.down, experts.down_bias, rows)
             if router and slots:
                 router.sum(routes, slots.places, rows, y)

@@ -46,7 +46,10 @@ Product = Callable[[Tensor, Routes, Sorted | None, PreshuffledWeight, Tensor | N
 
 @dataclass(frozen=True)
 class MoeProblem:
-    """All that kernels know of a block before a call. `up` and `down` describe one expert."""
+    """All that kernels know of a block before a call. `up` and `down` describe one expert.
+
+    Unless it is `fused`, the first product stores its gates and ups, and torch activates them.
+    """
 
     up: Problem
     down: Problem
@@ -55,6 +58,7 @@ class MoeProblem:
     glu: Glu
     weight_on_input: bool
     alternating: bool = False
+    fused: bool = True
 
     @staticmethod
     def of(
@@ -91,8 +95,25 @@ class MoeProblem:
         }
 
 
-MoeLaunch = Callable[[Tensor, Routes, PreshuffledExperts, Tensor], None]
-"""Called with an aligned x, its routes, the experts and y [M, down.n], it fills y."""
+Between = Callable[[Tensor], Tensor]
+"""Turns each slot's gates and ups [slots, up.n / 2, 2] into the second product's input.
+
+That is [slots, up.n / 2], with zeros as padding. A slot without an expert may hold anything.
+"""
+
+
+class MoeLaunch(Protocol):
+    """A block on its device."""
+
+    def __call__(
+        self,
+        x: Tensor,
+        routes: Routes,
+        experts: PreshuffledExperts,
+        y: Tensor,
+        between: Between | None = None,
+    ) -> None:
+        """Fill y [M, down.n] from an aligned x. Unfused, `between` may replace the activation."""
 
 
 class MoeKernel(Protocol):
@@ -109,7 +130,9 @@ class MoeKernel(Protocol):
         """Put the binaries on the current device."""
 
 
-def _activate(glu: Glu, gate: Tensor, up: Tensor) -> Tensor:
+def activate(glu: Glu, pairs: Tensor) -> Tensor:
+    """Return the activation of gates and ups [..., 2], in fp32."""
+    gate, up = pairs.float().unbind(-1)
     gate, up = gate.clamp(max=glu.limit), up.clamp(-glu.limit, glu.limit) + glu.beta
     if glu.function == "silu":
         return gate * (glu.alpha * gate).sigmoid() * up
@@ -140,17 +163,29 @@ class MoeReference:
             dense = unshuffle(weight.rows(e * rows, rows)).dequantize()
             return linear(x[:, : weight.k], dense, None if bias is None else bias[e].float())
 
-        def launch(x: Tensor, routes: Routes, experts: PreshuffledExperts, y: Tensor) -> None:
-            ids, total = _local_ids(routes), torch.zeros_like(y, dtype=torch.float32)
-            for e in ids[(ids >= 0) & (ids < problem.count)].unique().tolist():
-                tokens, slots = torch.nonzero(ids == e, as_tuple=True)
-                weights = routes.weights.detach()[tokens, slots, None]
-                before, after = (weights, 1) if problem.weight_on_input else (1, weights)
-                rows = x.detach()[tokens].float() * before
+        def launch(
+            x: Tensor,
+            routes: Routes,
+            experts: PreshuffledExperts,
+            y: Tensor,
+            between: Between | None = None,
+        ) -> None:
+            ids, weights = _local_ids(routes).flatten(), routes.weights.detach().reshape(-1, 1)
+            ones, top_k = torch.ones_like(weights), routes.ids.shape[1]
+            before, after = (weights, ones) if problem.weight_on_input else (ones, weights)
+            used = ids[(ids >= 0) & (ids < problem.count)].unique().tolist()
+            slots_of = {e: torch.nonzero(ids == e)[:, 0] for e in used}
+            pairs = weights.new_zeros(len(ids), problem.up.n // 2, 2)
+            for e, slots in slots_of.items():
+                rows = x.detach()[slots // top_k].float() * before[slots]
                 both = product(rows, experts.gate_up, experts.gate_up_bias, e)
-                inner = _activate(problem.glu, both[:, 0::2], both[:, 1::2])
-                out = product(inner, experts.down, experts.down_bias, e)[:, : y.shape[1]]
-                total.index_put_((tokens,), out * after, accumulate=True)
+                pairs[slots] = both.unflatten(1, (-1, 2))
+            inner = between(pairs) if between else activate(problem.glu, pairs)
+            total = torch.zeros_like(y, dtype=torch.float32)
+            for e, slots in slots_of.items():
+                out = product(inner[slots].float(), experts.down, experts.down_bias, e)
+                out = out[:, : y.shape[1]] * after[slots]
+                total.index_put_((slots // top_k,), out, accumulate=True)
             y.copy_(total)
 
         return launch

@@ -1,5 +1,6 @@
 """An MoE block after its router, as a function and as the operator `torch.ops.ckq.moe`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.backends.base import ALIGNMENT
-from vllm_ckq.backends.moe import MoeLaunch, MoeProblem, Routes
+from vllm_ckq.backends.moe import Between, MoeLaunch, MoeProblem, Routes
 from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.layouts.experts import PreshuffledExperts
@@ -31,6 +32,7 @@ class _Options(NamedTuple):
     dequant: str
     element: torch.dtype | None
     block: tuple[int, int] | None
+    fused: bool = True
 
 
 def moe(
@@ -106,6 +108,27 @@ def warm_up_moe(
     return _plan(experts, dtype, top_k, options).summary
 
 
+def unfused_moe(
+    x: Tensor, experts: PreshuffledExperts, routes: Routes, between: Between, **options: Any
+) -> Tensor:
+    """Return `moe` with `between` in place of its activation. torch.compile cannot trace it.
+
+    It takes all the keywords of `warm_up_moe`, but keeps activations in 16 bits.
+    """
+    return _moe(x, routes, experts, _unfused(options), between)
+
+
+def warm_up_unfused_moe(
+    experts: PreshuffledExperts, dtype: torch.dtype, top_k: int, **options: Any
+) -> None:
+    """Do for `unfused_moe` what `warm_up_moe` does for `moe`."""
+    _plan(experts, dtype, top_k, _unfused(options))
+
+
+def _unfused(options: dict[str, Any]) -> _Options:
+    return _options(**options | {"activations": None})._replace(fused=False)
+
+
 def _options(
     glu: Glu,
     weight_on_input: bool,
@@ -137,6 +160,7 @@ def _plan(
         problem = MoeProblem.of(
             experts, dtype, chosen.dequant, top_k, options.glu, options.weight_on_input, forms
         )
+        problem = replace(problem, fused=options.fused)
         with torch.cuda.device_of(experts.down.words):
             plan = _plans[key] = moe_plan(problem, chosen.backend, experts)
     return plan
@@ -170,20 +194,27 @@ def _check(x: Tensor, routes: Routes, experts: PreshuffledExperts) -> None:
             )
 
 
-def _moe(x: Tensor, routes: Routes, experts: PreshuffledExperts, options: _Options) -> Tensor:
+def _moe(
+    x: Tensor,
+    routes: Routes,
+    experts: PreshuffledExperts,
+    options: _Options,
+    between: Between | None = None,
+) -> Tensor:
     _check(x, routes, experts)
     (m, hidden), (ids, weights, table) = x.shape, routes
     plan = _plan(experts, x.dtype, ids.shape[1], options)
     y = x.new_empty(m, hidden + -hidden % ALIGNMENT)
     table = None if table is None else table.contiguous()
     ids = ids if ids.dtype == torch.int32 else ids.clamp(-1, 2**31 - 1).int()
+    most = _MOST_TOKENS if options.fused else max(m, 1)  # `between` takes all slots at once.
     with torch.cuda.device_of(x):
-        for first in range(0, m, _MOST_TOKENS):
+        for first in range(0, m, most):
             parts: tuple[Tensor, ...] = x, ids, weights, y
-            if m > _MOST_TOKENS:
-                parts = tuple(part[first : first + _MOST_TOKENS] for part in parts)
+            if m > most:
+                parts = tuple(part[first : first + most] for part in parts)
             routes = Routes(parts[1].contiguous(), parts[2].contiguous(), table)
-            plan.call_for(len(parts[0]))(aligned(parts[0]), routes, experts, parts[3])
+            plan.call_for(len(parts[0]))(aligned(parts[0]), routes, experts, parts[3], between)
     return cropped(y, hidden)
 
 

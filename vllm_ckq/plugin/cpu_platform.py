@@ -18,6 +18,11 @@ class TorchCpuPlatform(CpuPlatform):
         """The GPU wheel has no CPU library to import."""
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        """Return the class that applies LoRA adapters."""
+        return "vllm_ckq.plugin.cpu_lora.TorchPunicaWrapper"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         """Select the worker, and torch's own version of each custom operator."""
         if vllm_config.parallel_config.worker_cls == "auto":

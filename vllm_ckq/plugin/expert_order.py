@@ -27,6 +27,19 @@ def input_order(sorter: Sorter, groups: Tensor) -> tuple[list[list[Sorting]], Te
     return by_matrix, torch.stack(columns).int()
 
 
+def feature_places(inner: list[Sorting]) -> Tensor:
+    """Return where each expert's `down` has each of this rank's intermediate features."""
+    real = [torch.nonzero(sorting.real)[:, 0] for sorting in inner]
+    places = [own[s.columns[own].argsort()] for own, s in zip(real, inner, strict=True)]
+    return torch.stack(places).int()
+
+
+def by_slot(rows: Tensor, ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Return the row of each slot's expert. A slot without an expert here takes any."""
+    known = ids.clamp(0, len(rows if expert_map is None else expert_map) - 1)
+    return rows[known if expert_map is None else expert_map[known]]
+
+
 def in_order(
     block: Callable[[Tensor, Tensor, Tensor], Tensor],
     columns: Tensor,
@@ -43,9 +56,7 @@ def in_order(
     if len(columns) == 1:
         y = block(x.index_select(1, columns[0]), ids, weights)
     else:
-        # Any order does for a slot without an expert here, and an index of -1 takes the last.
-        known = ids.clamp(0, len(columns if expert_map is None else expert_map) - 1)
-        orders = columns[known if expert_map is None else expert_map[known]]
+        orders = by_slot(columns, ids, expert_map)
         slots = x[:, None].expand(m, top_k, hidden).gather(2, orders).flatten(0, 1)
         y = block(slots, ids.reshape(-1, 1), weights.reshape(-1, 1)).unflatten(0, (m, top_k)).sum(1)
     return y[:, -hidden:].contiguous()

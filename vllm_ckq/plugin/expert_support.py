@@ -55,7 +55,6 @@ def obstacle(layer: Any, scheme: Scheme) -> str | None:
     obstacles = {
         f"ckq lacks the activation {moe.activation.value}": glu_of(moe) is None,
         "the model loads its experts in its own way": not loadable or padded,
-        "LoRA is on": moe.is_lora_enabled,
         "EPLB is on": parallel.enable_eplb,
         "ranks exchange tokens": exchanges or parallel.use_passthrough_all2all,
         "shared experts are fused with them": layer.expert_map_manager.num_fused_shared_experts,

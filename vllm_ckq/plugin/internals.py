@@ -4,6 +4,13 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+from vllm.model_executor.layers.fused_moe.modular_kernel import (
+    FusedMoEKernel,
+    FusedMoEKernelModularImpl,
+)
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
 from vllm.model_executor.layers.linear import (
     LinearBase,
     LinearMethodBase,
@@ -53,6 +60,7 @@ from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 __all__ = [
+    "FUSED_MOE_UNQUANTIZED_CONFIG",
     "QUANTIZATION_METHODS",
     "AutoAWQConfig",
     "AutoGPTQConfig",
@@ -60,11 +68,15 @@ __all__ = [
     "ChannelQuantScaleParameter",
     "CompressedTensorsConfig",
     "Fp8Config",
+    "FusedMoEKernel",
+    "FusedMoEKernelModularImpl",
     "FusedMoEMethodBase",
     "GptOssMxfp4Config",
     "INCConfig",
     "LinearBase",
     "LinearMethodBase",
+    "LoRAExpertsMixin",
+    "MoEPrepareAndFinalizeNoDPEPModular",
     "ModelOptMxFp8Config",
     "ModelWeightParameter",
     "PackedColumnParameter",

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_ckq.backends.moe import Between, Routes
 from vllm_ckq.formats import Scheme
 from vllm_ckq.formats.order import Sorting
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.layouts.experts import PreshuffledExperts
-from vllm_ckq.ops.moe import moe, warm_up_moe
+from vllm_ckq.ops.moe import moe, unfused_moe, warm_up_moe, warm_up_unfused_moe
 from vllm_ckq.plugin import internals as vllm
-from vllm_ckq.plugin.expert_order import in_order, input_order
+from vllm_ckq.plugin.expert_lora import CkqLoraExperts, LoraKernel
+from vllm_ckq.plugin.expert_order import by_slot, feature_places, in_order, input_order
 from vllm_ckq.plugin.expert_parameters import BIAS, STEMS, ExpertShard
 from vllm_ckq.plugin.expert_support import glu_of, is_interleaved, share_of
 from vllm_ckq.plugin.expert_weights import preshuffled
@@ -30,6 +32,17 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
             scheme = replace(scheme, activations=None)
         CkqMethod.__init__(self, prefix, scheme)
         vllm.FusedMoEMethodBase.__init__(self, config)
+        self.adapters: CkqLoraExperts | None = None
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *others: Any
+    ) -> tuple[int, int]:
+        """Return the sizes that vLLM gives to adapters, which must hold the widest share."""
+        inner = intermediate_size_per_partition
+        if self.moe.is_lora_enabled:
+            inner = len(share_of(self.moe, self.scheme, 0))
+        sizes: tuple[int, int] = super().maybe_roundup_sizes(hidden_size, inner, *others)
+        return sizes
 
     def create_weights(
         self,
@@ -116,6 +129,30 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
             self.scheme,
             warm_up_moe(experts, self.dtype, top_k, **self.options),
         )
+        if self.moe.is_lora_enabled:
+            warm_up_unfused_moe(experts, self.dtype, top_k, **self.options)
+            self._accept_adapters(layer, inner, experts.device)
+
+    def _accept_adapters(
+        self, layer: Any, inner: list[Sorting] | None, device: torch.device
+    ) -> None:
+        self.places_name = None
+        if inner and self.scheme.order:
+            self.places_name = STEMS[1] + self.scheme.order.name
+            vllm.replace_parameter(layer, self.places_name, feature_places(inner))
+        if self.adapters is None:  # They outlast a reload.
+            self.adapters = CkqLoraExperts(
+                self.moe, self.options["glu"], self.options["weight_on_input"]
+            )
+            self.moe_kernel = LoraKernel(layer, self.adapters, device)
+
+    def _places(self, layer: Any, experts: PreshuffledExperts, routes: Routes) -> Tensor:
+        """Return where each slot's expert has this rank's features. In order, they come last."""
+        if self.places_name is None:
+            end, count = experts.intermediate, len(self.shards[1].columns)
+            return torch.arange(end - count, end, device=experts.device)[None]
+        places = getattr(layer, self.places_name).long()
+        return by_slot(places, routes.ids.flatten(), routes.expert_map)
 
     def _experts(self, layer: Any) -> PreshuffledExperts:
         """Gather the tensors anew for each call, since offloading moves them."""
@@ -138,11 +175,20 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """Return this rank's share of the routed experts' weighted sum."""
-        experts, table = self._experts(layer), layer.expert_map
+        experts, table, weights = self._experts(layer), layer.expert_map, topk_weights.float()
 
-        def block(tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-            return moe(tokens, experts, ids, weights.float(), expert_map=table, **self.options)
+        def output(between: Between | None) -> Tensor:
+            def block(tokens: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+                if between is None:
+                    return moe(tokens, experts, ids, shares, expert_map=table, **self.options)
+                routes = Routes(ids, shares, table)
+                return unfused_moe(tokens, experts, routes, between, **self.options)
 
-        if self.order_name is None:
-            return block(x, topk_ids, topk_weights)
-        return in_order(block, getattr(layer, self.order_name), x, topk_ids, topk_weights, table)
+            if self.order_name is None:
+                return block(x, topk_ids, weights)
+            return in_order(block, getattr(layer, self.order_name), x, topk_ids, weights, table)
+
+        if self.adapters is None or not self.adapters.in_use or not len(x):
+            return output(None)
+        routes = Routes(topk_ids.contiguous(), weights.contiguous(), table)
+        return self.adapters.run(output, x, routes, self._places(layer, experts, routes))

@@ -18,7 +18,7 @@ from vllm_ckq.backends.hip.clang import CodeObject
 from vllm_ckq.backends.hip.compiler import CPP_TYPES
 from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.triton.compiler import POINTERS, build
-from vllm_ckq.backends.triton.mx_gemm import MxGemm
+from vllm_ckq.backends.triton.mx_gemm import ExpandedMxGemm, Expander, MxGemm, bf16_terms
 from vllm_ckq.layouts.orders import has_mfma
 from vllm_ckq.ops import mx_plan
 from vllm_ckq.ops.choice import mx_tiles
@@ -93,7 +93,22 @@ def report(problem: Problem, kernel: Kernel | MxGemm) -> dict[str, Any]:
         if kernel.tokens == 1:
             weights = _WEIGHTS_PER_LANE_AND_CHUNK * problem.step_chunks(kernel.chunks)
             found["valu_per_weight"] = round(valu / weights, 2)
+    if isinstance(kernel, ExpandedMxGemm):
+        found["kernel"] += ", after its Expanders"
+        if bf16_terms(problem) > 1:
+            found["kernel"] += ", with twice the products"
     return found
+
+
+def expander_report(problem: Problem, expander: Expander) -> dict[str, Any]:
+    """Return the figures of a pass ahead of a product. It has no loop, so all its VALU count."""
+    built = expander.compile(problem)
+    assembly, lanes = assembly_of(built), built.metadata.num_warps * built.metadata.warp_size
+    found = figures(f"{expander} {_form(problem)}", assembly)
+    del found["valu"]
+    valu = len(re.findall(r"^\s+v_", assembly, re.MULTILINE))
+    values = expander.rows * expander.groups * MX_GROUP
+    return found | {"valu_per_weight": round(valu * lanes / values, 2)}
 
 
 def stock_report(problem: Problem) -> dict[str, Any]:
@@ -154,6 +169,12 @@ def shipped_plain(problem: Problem) -> list[MxGemm]:
     return distinct({m: mx_tiles(problem, "auto", m) for m in mx_plan.TIMED_TOKENS})
 
 
+def shipped_expanders(problem: Problem) -> list[Expander]:
+    """Return the passes that those candidates run first."""
+    tiles = [kernel for kernel in shipped_plain(problem) if isinstance(kernel, ExpandedMxGemm)]
+    return list(dict.fromkeys(e for tile in tiles for e in tile.expanders(problem) if e))
+
+
 def main() -> None:
     """Print the figures."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -185,11 +206,13 @@ def main() -> None:
         replace(mx[0], element=b, fp8_tokens=Fp8Tokens(a, MX_GROUP, "given") if a else None)
         for a, b in ((E2M1, E2M1), (e4m3, e4m3), (e4m3, E2M1), (None, E2M1), (None, e4m3))
     ]
+    plain += [replace(p, dtype=torch.float16) for p in plain if not p.fp8_tokens]
     narrow = [replace(p, fp8_tokens=tokens) for p in (problems[0], problems[2], mx[0])]
     with ThreadPoolExecutor() as pool:
         jobs = [pool.submit(report, p, k) for p in problems + fp8 + mx for k in shipped(p)]
         jobs += [pool.submit(report, p, k) for p in narrow for k in shipped(p) if k.takes_fp8]
         jobs += [pool.submit(report, p, k) for p in plain for k in shipped_plain(p)]
+        jobs += [pool.submit(expander_report, p, e) for p in plain for e in shipped_expanders(p)]
     rows = [job.result() for job in jobs]
     if options.json:
         print(json.dumps(rows, indent=1))

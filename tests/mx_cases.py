@@ -71,9 +71,12 @@ def assert_groups_far_apart_add_up(multiply, element, device="cpu", tokens=5):
     assert ((y - expected).norm(dim=1) <= TOLERANCE[x.dtype] * expected.norm(dim=1)).all()
 
 
-def assert_opposite_scales_cancel(multiply, a_element, b_element, device="cpu"):
-    """Each of the 255 groups has its own scale in A, and about the inverse in B."""
-    scales = torch.arange(255, device=device)
+def assert_opposite_scales_cancel(multiply, a_element, b_element, device="cpu", in_bf16=False):
+    """Each group has its own scale in A, and about the inverse in B.
+
+    They are all 255, or with `in_bf16` they span those under which bf16 holds every code.
+    """
+    scales = torch.arange(*((17, 234, 12) if in_bf16 else (255,)), device=device)
     a = with_every_code(a_element, scales.expand(3, -1))
     b = with_every_code(b_element, (250 - scales).clamp_min(0).expand(8, -1))
     assert_right(multiply(a, b), exact(a), exact(b))

@@ -19,7 +19,7 @@ from tests.mx_cases import (
 )
 from vllm_ckq import mx_matmul, quantize_mx
 from vllm_ckq.backends.base import Fp8Tokens, Problem
-from vllm_ckq.backends.triton import mx_quantize
+from vllm_ckq.backends.triton import mx_gemm, mx_quantize
 from vllm_ckq.ops import mx_plan, trial, tuning
 from vllm_ckq.ops.choice import mx_tiles
 from vllm_ckq.target import Target
@@ -33,10 +33,11 @@ CASES = [
     ("gfx950", E5M2, E4M3, BF16, 1024, 0),
     ("gfx950", None, E2M1, FP16, 16, 0),
     ("gfx942", E4M3, E4M3, BF16, 16, 1),
-    ("gfx942", None, E2M1, BF16, 1024, 0),
+    ("gfx942", None, E2M1, FP16, 1024, 0),
     ("gfx1100", E4M3, E2M1, BF16, 16, 0),
     ("gfx1151", E2M1, E2M1, FP16, 64, 0),
-    ("gfx1201", None, E4M3, FP16, 1024, 0),
+    ("gfx1151", E4M3, E2M1, BF16, 1024, 0),
+    ("gfx1201", None, E4M3, BF16, 256, 1),
 ]
 
 
@@ -49,16 +50,18 @@ def problem_for(arch, a_element, b_element, dtype):
 def test_a_tile_off_its_edges_and_over_all_scales(arch, a_element, b_element, dtype, m, at):
     problem = problem_for(arch, a_element, b_element, dtype)
     kernel = mx_tiles(problem, "auto", m)[at]
+    expands = isinstance(kernel, mx_gemm.ExpandedMxGemm)
 
     def multiply(a, b, bias=None, splits=1):
         c = torch.full((a.shape[0], b.shape[0] + -b.shape[0] % 8), torch.nan, dtype=dtype)
         with interpreted_card(arch) as gpu:
             kernel.load(problem)(a, b, bias, c, splits)
-        assert len(gpu.launches) == min(splits, 2)
+        assert sum(launch.name != "expand" for launch in gpu.launches) == min(splits, 2)
         return c[:, : b.shape[0]]
 
-    m, b, bias = kernel.tokens + 3, random_mx(69, 288, b_element), torch.randn(72).to(dtype)
-    a = random_mx(m, 288, a_element, size=1) if a_element else torch.randn(m, 288).to(dtype)
+    m, k = kernel.tokens + 3, 160 if expands else 288
+    b, bias = random_mx(69, k, b_element), torch.randn(72).to(dtype)
+    a = random_mx(m, k, a_element, size=1) if a_element else torch.randn(m, k).to(dtype)
     wide = exact(a) if a_element else a
     if a_element:
         a.scales.view(torch.uint8)[0, 3] = 255
@@ -69,7 +72,7 @@ def test_a_tile_off_its_edges_and_over_all_scales(arch, a_element, b_element, dt
         assert_right(c[1:], wide[1:], exact(b), bias[:69])
         assert c[0].isnan().all()
     if a_element:
-        assert_opposite_scales_cancel(multiply, a_element, b_element)
+        assert_opposite_scales_cancel(multiply, a_element, b_element, in_bf16=expands)
     else:
         assert_every_scale_is_right(multiply, b_element, dtype, tokens=32)
 
@@ -79,6 +82,18 @@ def test_a_tile_off_its_edges_and_over_all_scales(arch, a_element, b_element, dt
     products = {name for name in isa.main_loop(assembly) if re.match("v_(wmma|mfma)", name)}
     scaled = arch == "gfx950" and a_element is not None
     assert [name.startswith("v_mfma_scale") for name in products] == [scaled]
+
+
+@pytest.mark.parametrize(
+    ("a_element", "b_element"),
+    [(E2M1, E2M1), (E4M3, E4M3), (E4M3, E2M1), (None, E2M1), (None, E4M3)],
+    ids=name_of,
+)
+def test_many_rows_leave_the_alus_to_the_products(a_element, b_element):
+    problem = problem_for("gfx1151", a_element, b_element, BF16)
+    (kernel,) = mx_tiles(problem, "auto", 1024)
+    assert isa.report(problem, kernel)["alu_ceiling"] >= 0.90
+    assert isa.expander_report(problem, kernel.expanders(problem)[1])["spills"] == 0
 
 
 @pytest.fixture

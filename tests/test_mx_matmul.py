@@ -1,6 +1,7 @@
 """The MX quantizer and the product of MX matrices that are not preshuffled."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,15 +12,17 @@ from tests.mx_cases import (
     E5M2,
     ELEMENTS,
     assert_every_scale_is_right,
+    assert_groups_far_apart_add_up,
     assert_opposite_scales_cancel,
     assert_quantized_by_the_specification,
     name_of,
 )
-from tests.runners import BF16, FP16, on_cpu
+from tests.runners import BF16, FP16, RUNNERS, on_cpu
 from vllm_ckq import QuantizedWeight, mx_matmul, preshuffle, quantize_mx
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.hazards import overwritten_operands
-from vllm_ckq.ops import mx_plan
+from vllm_ckq.backends.triton import mx_gemm
+from vllm_ckq.ops import mx, mx_plan
 from vllm_ckq.ops.choice import mx_tiles
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E8M0
@@ -70,6 +73,46 @@ def test_the_whole_range_of_scales(run):
     assert_opposite_scales_cancel(multiply, E2M1, E2M1)
 
 
+@pytest.fixture
+def expanding(monkeypatch):
+    """The first tile for many rows serves any number, in slabs of one tile. A CPU's is small."""
+
+    def tiles(problem, *rest):
+        tile = mx_tiles(problem, *rest)[0]
+        return [tile if problem.target.is_gpu else replace(tile, tokens=16, features=16)]
+
+    monkeypatch.setattr(mx, "_plans", {})
+    monkeypatch.setattr(mx_plan, "TIMED_TOKENS", (1024,))
+    monkeypatch.setattr(mx_plan, "mx_tiles", tiles)
+    monkeypatch.setattr(mx_gemm, "_TEMPORARY_BYTES", 1)
+
+
+@pytest.mark.parametrize("run", RUNNERS[:2])
+@pytest.mark.parametrize(
+    ("a_element", "b_element", "splits"), [(E4M3, E2M1, 1), (None, E5M2, 2)], ids=name_of
+)
+def test_operands_expanded_in_slabs(expanding, run, a_element, b_element, splits):
+    m, n = (19, 21) if run.device == "cpu" else (259, 133)
+    x, b, bias = run.randn(m, 96), random_mx(n, 96, b_element, run.device), run.randn(n)
+    x[-1, 40] = torch.nan
+    a = quantize_mx(x, a_element) if a_element else x
+    c = mx_matmul(a, b, bias, dtype=run.dtype, splits=splits, backend=run.backend)
+    assert_right(c[:-1], (exact(a) if a_element else x)[:-1], exact(b), bias)
+    assert c[-1].isnan().all()
+
+
+@pytest.mark.parametrize("run", RUNNERS[:2])
+def test_an_expanded_fp16_a_keeps_its_bits_and_the_range_of_b(expanding, run):
+    multiply = functools.partial(mx_matmul, backend=run.backend)
+    assert_every_scale_is_right(
+        multiply, E2M1, FP16, run.device, tokens=4 if run.device == "cpu" else 128
+    )
+    assert_groups_far_apart_add_up(multiply, E2M1, run.device)
+    x, b = run.randn(2, 64, dtype=FP16), random_mx(8, 64, device=run.device)
+    b.scales.view(torch.uint8)[3, 1] = 255
+    assert multiply(x, b).isnan().sum(0).tolist() == [0, 0, 0, 2, 0, 0, 0, 0]
+
+
 X, B = torch.ones(2, 64, dtype=BF16), random_mx(8, 64)
 
 
@@ -100,7 +143,9 @@ def test_bad_arguments_are_refused(call, message):
         call()
 
 
-@pytest.mark.parametrize(("m", "form"), [(16, None), (64, Fp8Tokens(E4M3, 32, "given"))])
+@pytest.mark.parametrize(
+    ("m", "form"), [(16, None), (64, Fp8Tokens(E4M3, 32, "given")), (1024, None)]
+)
 def test_hopper_loads_ahead_and_has_no_atomics(m, form):
     problem = Problem(Target("sm90"), BF16, E8M0, False, 32, 0, 0, element=E2M1, fp8_tokens=form)
     built = mx_tiles(problem, "auto", m)[0].compile(problem)
@@ -119,12 +164,37 @@ def test_the_quantizer_on_the_gpu(caplog, element):
 @pytest.mark.gpu
 @pytest.mark.parametrize("a_element", [E4M3, None], ids=name_of)
 def test_the_product_on_the_gpu(monkeypatch, caplog, a_element):
-    monkeypatch.setattr(mx_plan, "TIMED_TOKENS", (16, 1024))
+    monkeypatch.setattr(mx, "_plans", {})
+    monkeypatch.setattr(mx_plan, "TIMED_TOKENS", (16, 256, 1024))
     b = random_mx(523, 2880, device="cuda")
-    for m in (3, 300):
+    for m in (3, 200, 300):
         x = torch.randn(m, 2880, device="cuda").to(BF16)
         a = quantize_mx(x, a_element) if a_element else x
         c = mx_matmul(a, b)
         assert_right(c, exact(a) if a_element else x, exact(b))
         assert all(torch.equal(mx_matmul(a, b), c) for _ in range(20))
     assert "drops" not in caplog.text
+
+
+@pytest.mark.gpu
+def test_expanded_operands_span_bf16s_range_on_the_gpu(expanding):
+    assert_every_scale_is_right(mx_matmul, E4M3, BF16, "cuda")
+    assert_opposite_scales_cancel(mx_matmul, E2M1, E2M1, "cuda", in_bf16=True)
+
+
+@pytest.mark.gpu
+def test_expanded_operands_in_a_graph(expanding):
+    x, b = torch.randn(300, 2880, device="cuda").to(BF16), random_mx(523, 2880, device="cuda")
+
+    def product():
+        return mx_matmul(quantize_mx(x), b, splits=2)
+
+    product()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        c = product()
+    for _ in range(5):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(c, product())
+    assert_right(c, exact(quantize_mx(x)), exact(b))

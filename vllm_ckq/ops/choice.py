@@ -9,7 +9,7 @@ from vllm_ckq.backends.hip.wmma import Wmma
 from vllm_ckq.backends.reference import Reference
 from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
-from vllm_ckq.backends.triton.mx_gemm import MxGemm
+from vllm_ckq.backends.triton.mx_gemm import ExpandedMxGemm, MxGemm, bf16_terms
 from vllm_ckq.layouts import CHUNK_K
 from vllm_ckq.layouts.orders import has_mfma
 from vllm_ckq.ops import hopper
@@ -107,9 +107,20 @@ def mx_tiles(problem: Problem, backend: str, m: int) -> list[MxGemm]:
         tiles, scaled = [tile(64, 64, 4)], (64, 64, 4, 8)
     else:
         tiles, scaled = [tile(64 if problem.target.rdna else 128, 128, 8)], (128, 128, 8, 4)
+        if not 0 < problem.target.sm < 80:  # Those have no bf16 unit.
+            # Few rows may not repay the pass over B, nor an fp16 A its second product.
+            in_doubt = m <= 256 or bf16_terms(problem) > 1
+            tiles = [_expanded_tile(problem, m), *(tiles if in_doubt else [])]
     if problem.target.arch == "gfx950" and problem.fp8_tokens:
         return [tile(*scaled[:3], scaled_groups=scaled[3]), *tiles]
     return tiles
+
+
+def _expanded_tile(problem: Problem, m: int) -> MxGemm:
+    if problem.target.sm == 90 and m > 256:
+        return ExpandedMxGemm(256, 128, 8, 4, groups=2)
+    groups = 2 if problem.target.sm or has_mfma(problem.target) else 1  # Two would spill on RDNA3.
+    return ExpandedMxGemm(128, 128, 8, _stages(problem), groups=groups)
 
 
 def _cpp(problem: Problem, m: int) -> list[Kernel]:

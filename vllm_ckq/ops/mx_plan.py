@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_ckq.backends import reference
 from vllm_ckq.backends.base import Problem
-from vllm_ckq.backends.triton.mx_gemm import MxGemm, MxLaunch
+from vllm_ckq.backends.triton.mx_gemm import MxGemm, MxLaunch, Operand
 from vllm_ckq.backends.triton.mx_quantize import QuantizeMx, load_mx_quantizer
 from vllm_ckq.ops import tuning
 from vllm_ckq.ops.choice import mx_tiles, uses_reference
@@ -20,14 +20,13 @@ from vllm_ckq.weight import MX_GROUP, QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
-TIMED_TOKENS = (16, 64, 1024)
+TIMED_TOKENS = (16, 64, 256, 1024)
 SAMPLE_SHAPE = (4104, 2080)
 """One plan serves all shapes of a format. This one ends inside a tile and inside a step."""
 
 
-def _by_reference(
-    a: Tensor | QuantizedWeight, b: QuantizedWeight, bias: Tensor | None, c: Tensor, _: int | None
-) -> None:
+def _by_reference(a: Operand, b: Operand, bias: Tensor | None, c: Tensor, _: int | None) -> None:
+    assert isinstance(b, QuantizedWeight)
     n = b.shape[0]
     reference.multiply_plain(a, b, None if bias is None else bias[:n], c[:, :n])
 

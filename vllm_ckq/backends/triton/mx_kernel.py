@@ -10,8 +10,11 @@ A scaled matrix unit takes codes and scales as they are. Elsewhere, codes are wi
 each group's fp32 sums meet its scales, so no scale is out of an operand's range. With `ways`, each
 wave takes its own group of a step. Triton loads the next steps meanwhile.
 
+That costs about as much ALU time as the products do. So for many rows, `expand` first writes the
+operands' values in bf16, and the main loop only multiplies.
+
 Where K has several parts, each writes fp32 sums, and `sum_parts` adds them in order. Rows start on
-16 bytes, and their strides count in those. `mx_gemm.py` describes the compile-time argument S.
+16 bytes, and operands' strides count in those. `mx_gemm.py` describes the compile-time argument S.
 """
 
 import triton
@@ -73,6 +76,45 @@ def _widened(
 
 
 @triton.jit
+def expand(
+    values: tl.tensor,
+    scales: tl.tensor,
+    dense: tl.tensor,
+    stride: tl.tensor,
+    dense_stride: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    ELEMENT: tl.constexpr,
+    ROWS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """Write GROUPS groups of ROWS rows in bf16. A power of two leaves nothing to round.
+
+    With `two_terms`, K doubles: an fp16 A becomes [high | low], whose sum is A, and B [B | B].
+    """
+    spans, cell = tl.cdiv(groups, GROUPS), tl.arange(0, ROWS * GROUPS)[:, None]
+    row = tl.program_id(0) // spans * ROWS + cell // GROUPS
+    group = tl.program_id(0) % spans * GROUPS + cell % GROUPS
+    inside = (row < rows) & (group < groups)
+    row = tl.minimum(row, rows - 1).to(tl.int64)
+    wide = _widened(values, row * stride, group, groups, ELEMENT, tl.float16, S).to(tl.float32)
+    if ELEMENT != "":
+        scale = tl.load(scales + row * groups + group, inside, 0)
+        if S.two_terms:  # Above this, whatever an fp16 A adds is zero or infinite in C.
+            scale = tl.where(scale == 255, scale, tl.minimum(scale, 127 + 64))
+        wide *= from_e8m0(scale, False)
+    term = unscaled(wide, tl.bfloat16)
+    dense += row * dense_stride * 8 + group * 32 + tl.arange(0, 32)[None, :]
+    tl.store(dense, term, inside)
+    if S.two_terms:
+        if ELEMENT == "":
+            high = term.to(tl.float32)
+            term = unscaled(tl.where(wide == high, 0, wide - high), tl.bfloat16)  # also if infinite
+        tl.store(dense + groups * 32, term, inside)
+
+
+@triton.jit
 def mx_gemm(
     a: tl.tensor,
     a_scales: tl.tensor,
@@ -83,6 +125,7 @@ def mx_gemm(
     parts: tl.tensor,
     a_stride: tl.tensor,
     b_stride: tl.tensor,
+    c_stride: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     groups: tl.tensor,
@@ -120,6 +163,10 @@ def mx_gemm(
                 S.a_element,
                 sums,
             )
+        elif S.b_element == "":
+            right = _load(a, a_rows, group, groups, S.groups, "", tl.bfloat16)
+            left = _load(b, b_rows, group, groups, S.groups, "", tl.bfloat16)
+            sums = dot(left, right.T, sums, S)
         else:
             right = _widened(a, a_rows, group, groups, S.a_element, OPERAND, S)
             left = _widened(b, b_rows, group, groups, S.b_element, OPERAND, S)
@@ -132,14 +179,14 @@ def mx_gemm(
         sums = tl.sum(sums, 0)
 
     width = tl.cdiv(n, 8) * 8
-    at = token.to(tl.int64)[None, :] * width + feature[:, None]
-    inside = (token < m)[None, :] & (feature < width)[:, None]
+    row, column = token.to(tl.int64)[None, :], feature[:, None]
+    inside = (row < m) & (column < width)
     if splits > 1:
-        tl.store(parts + part.to(tl.int64) * m * width + at, sums, inside)
+        tl.store(parts + (part.to(tl.int64) * m + row) * width + column, sums, inside)
     else:
         biases = tl.load(bias + feature, (feature < width) & (has_bias != 0), 0)
         sums += biases.to(tl.float32)[:, None]
-        tl.store(c + at, sums.to(c.dtype.element_ty), inside)
+        tl.store(c + row * c_stride + column, sums.to(c.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -147,6 +194,7 @@ def sum_parts(
     parts: tl.tensor,
     bias: tl.tensor,
     c: tl.tensor,
+    c_stride: tl.tensor,
     size: tl.tensor,
     width: tl.tensor,
     splits: tl.tensor,
@@ -155,9 +203,9 @@ def sum_parts(
 ) -> None:
     """Write STEP values of one row of C, whose parts lie `size` apart."""
     feature = tl.program_id(1) * STEP + tl.arange(0, STEP)
-    at, inside = tl.program_id(0).to(tl.int64) * width + feature, feature < width
+    row, inside = tl.program_id(0).to(tl.int64), feature < width
     sums = tl.zeros((STEP,), tl.float32)
     for part in range(splits):
-        sums += tl.load(parts + part * size + at, inside, 0)
+        sums += tl.load(parts + part * size + row * width + feature, inside, 0)
     sums += tl.load(bias + feature, inside & (has_bias != 0), 0).to(tl.float32)
-    tl.store(c + at, sums.to(c.dtype.element_ty), inside)
+    tl.store(c + row * c_stride + feature, sums.to(c.dtype.element_ty), inside)

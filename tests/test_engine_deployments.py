@@ -49,11 +49,7 @@ if ON_GPU:
         "lora-graphs": ("act-order", {"enforce_eager": False, "compilation_config": GRAPHS}),
     }
 else:
-    LORA_ON_EXPERTS |= {
-        "lora-tensor": ("act-order", TWO_RANKS["tensor"]),
-        "lora-expert": ("act-order", TWO_RANKS["expert"]),
-        "lora-gpt-oss-tensor": ("stacked", TWO_RANKS["tensor"]),
-    }
+    LORA_ON_EXPERTS["lora-gpt-oss-tensor"] = "stacked", TWO_RANKS["tensor"] | ONLY_EXPERTS
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
 
@@ -83,7 +79,7 @@ def _write_mixed(folder):
 
 
 def _lora_on_experts(root):
-    """Returns the job of each case in `LORA_ON_EXPERTS`, and its two models."""
+    """Returns each case's job, and its model without and with the adapter."""
     tinies = {"plain": Tiny(compressed_tensors_config, 128, True, **SPARSE), "act-order": EXPERTS}
     models, jobs = {}, {}
     for name, tiny in (tinies | {"stacked": TinyGptOss()}).items():

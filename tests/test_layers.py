@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import checkpoints, config_checks, expert_checks, mx_checks, order_checks
+from tests import checkpoints, config_checks, expert_checks, lora_checks, mx_checks, order_checks
 from tests.cases import assert_right, exact, random_weight
 from tests.checkpoints import compressed_fp8_config, fp8_config, random_fp8
 from tests.layers import assert_serves, finish, load, make_layer, refused
@@ -201,9 +201,11 @@ def check_bad_fp8_blocks_are_refused():
 
 CHECKS = {
     name: check
-    for name, check in (
-        globals() | vars(expert_checks) | vars(order_checks) | vars(config_checks) | vars(mx_checks)
-    ).items()
+    for names in (
+        globals(),
+        *map(vars, (expert_checks, order_checks, config_checks, mx_checks, lora_checks)),
+    )
+    for name, check in list(names.items())
     if name.startswith("check_")
 }
 

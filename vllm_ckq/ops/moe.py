@@ -126,7 +126,7 @@ def warm_up_unfused_moe(
 
 
 def _unfused(options: dict[str, Any]) -> _Options:
-    return _options(**options | {"activations": None})._replace(fused=False)
+    return _options(**options)._replace(element=None, block=None, fused=False)
 
 
 def _options(

@@ -220,3 +220,4 @@ def test_lora_on_experts(adapted_experts, case):
     with pytest.raises(AssertionError):
         assert_same_answers(result["adapted"], model)
     assert result["expert_methods"] == ["CkqMoEMethod"] * 2
+    assert case != "lora-graphs" or "Graph capturing finished" in result["log"]

@@ -175,20 +175,29 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         """Return this rank's share of the routed experts' weighted sum."""
-        experts, table, weights = self._experts(layer), layer.expert_map, topk_weights.float()
-
-        def output(between: Between | None) -> Tensor:
-            def block(tokens: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
-                if between is None:
-                    return moe(tokens, experts, ids, shares, expert_map=table, **self.options)
-                routes = Routes(ids, shares, table)
-                return unfused_moe(tokens, experts, routes, between, **self.options)
-
-            if self.order_name is None:
-                return block(x, topk_ids, weights)
-            return in_order(block, getattr(layer, self.order_name), x, topk_ids, weights, table)
-
+        experts = self._experts(layer)
+        routes = Routes(topk_ids.contiguous(), topk_weights.float().contiguous(), layer.expert_map)
         if self.adapters is None or not self.adapters.in_use or not len(x):
-            return output(None)
-        routes = Routes(topk_ids.contiguous(), weights.contiguous(), table)
-        return self.adapters.run(output, x, routes, self._places(layer, experts, routes))
+            return self._output(layer, experts, x, routes, None)
+        block = functools.partial(self._output, layer, experts, x, routes)
+        return self.adapters.run(block, x, routes, self._places(layer, experts, routes))
+
+    def _output(
+        self,
+        layer: Any,
+        experts: PreshuffledExperts,
+        x: Tensor,
+        routes: Routes,
+        between: Between | None,
+    ) -> Tensor:
+        table = routes.expert_map
+
+        def block(tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            if between is None:
+                return moe(tokens, experts, ids, weights, expert_map=table, **self.options)
+            own = Routes(ids, weights, table)
+            return unfused_moe(tokens, experts, own, between, **self.options)
+
+        if self.order_name is None:
+            return block(x, routes.ids, routes.weights)
+        return in_order(block, getattr(layer, self.order_name), x, *routes)

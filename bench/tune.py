@@ -23,7 +23,7 @@ from vllm_ckq.ops.bind import Call, bind
 from vllm_ckq.ops.hopper_kernels import HopperKernel
 from vllm_ckq.ops.product import token_form
 from vllm_ckq.ops.trial import on_fp8_grid
-from vllm_ckq.synthetic import MODELS, Format, Fp8Format
+from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, MxFormat
 
 # Qwen3-14B and Qwen2.5-7B stay out, to show the model on shapes that it has not seen.
 FITTED = [
@@ -38,12 +38,14 @@ BURST_TOKENS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024,
 SUSTAINED_SHAPES, SUSTAINED_TOKENS = 5, (2500, 4096)
 LONGEST_BURST_FLOP = 2.2e11
 
+FORMATS: dict[str, AnyFormat] = {"int4": Format(), "fp8": Fp8Format(), "mxfp8": MxFormat(8)}
+
 Times = dict[HopperKernel, float]
 Cases = dict[tuple[Problem, int], Times]
 
 
 def time_options(
-    form: Format | Fp8Format,
+    form: AnyFormat,
     activations: ActivationFormat | None,
     n: int,
     k: int,
@@ -109,8 +111,8 @@ def fit(cases: Cases) -> dict[str, dict[str, list[float]]]:
 
 
 def measure_all(kind: str) -> Cases:
-    """Return the times that the model for `int4` or `fp8` weights is fitted to."""
-    form = Format() if kind == "int4" else Fp8Format()
+    """Return the times that the model for a kind of weight is fitted to."""
+    form = FORMATS[kind]
     shapes = [shape for name, ranks in FITTED for shape in MODELS[name].linears(ranks)]
     cases: Cases = {}
     # An fp8 checkpoint may also leave activations in 16 bits, which fewer kernels serve.
@@ -126,7 +128,7 @@ def measure_all(kind: str) -> Cases:
 def main() -> None:
     """Measure, fit, save, and print how far the model's choices are from the best."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["int4", "fp8"])
+    parser.add_argument("kind", choices=FORMATS)
     kind = parser.parse_args().kind
     timing.use_side_stream()
     cases = measure_all(kind)

@@ -127,22 +127,31 @@ DEVICE Pair<bf16> as_bf16(Pair<e8m0> pair) {
 // Each lane converts its own scales once, and not those of its whole quad.
 DEVICE Pair<bf16> from_quad(Pair<e8m0> pair, int index) { return from_quad(as_bf16(pair), index); }
 
-// The low or the high two of four finite fp8 codes, as T. Moved into T's exponent and mantissa, a
-// code reads as its value over a power of two, subnormal ones too.
+// The low or the high two of four finite fp8 codes. Moved into T's exponent and mantissa, a code
+// reads as its value over a power of two, subnormal ones too.
+template <class T, class Fp8> DEVICE u32 placed_fp8(u32 codes, int half) {
+  constexpr int SHIFT = (same<T, f16> ? 10 : 7) - (same<Fp8, e4m3> ? 3 : 2);
+  u32 out;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(out) : "r"(codes), "r"(half ? 0xB3A2 : 0x9180));  // signs
+  return out << SHIFT & (0x8000 | 0x7F << SHIFT) * 0x10001u;
+}
+
+// That power's exponent in bf16.
+template <class Fp8> constexpr u32 PLACED_EXPONENT = same<Fp8, e4m3> ? 120 : 112;
+
+// The same two codes at their own value.
 template <class T, class Fp8> DEVICE u32 from_fp8(u32 codes, int half) {
   constexpr bool HALF = same<T, f16>, E4 = same<Fp8, e4m3>;
   if constexpr (HALF && !E4) return __byte_perm(codes, 0, half ? 0x3424 : 0x1404);
-  u32 out;
 #if __CUDA_ARCH__ >= 890
   if constexpr (HALF) {
+    u32 out;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(out) : "h"(u16(codes >> 16 * half)));
     return out;
   }
 #endif
-  constexpr int SHIFT = (HALF ? 10 : 7) - (E4 ? 3 : 2);
-  constexpr u32 POWER = HALF ? 0x5C00 : E4 ? 0x7B80 : 0x7780;  // 2^8, 2^120 or 2^112
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(out) : "r"(codes), "r"(half ? 0xB3A2 : 0x9180));  // signs
-  return mul2<T>(out << SHIFT & (0x8000 | 0x7F << SHIFT) * 0x10001u, POWER * 0x10001);
+  constexpr u32 POWER = HALF ? 0x5C00 : (127 + PLACED_EXPONENT<Fp8>) << 7;  // 2^8 for f16
+  return mul2<T>(placed_fp8<T, Fp8>(codes, half), POWER * 0x10001);
 }
 
 // Two pairs of f16 as four fp8 codes, for values that fit exactly. e5m2 is f16's high byte.

@@ -119,7 +119,8 @@ DEVICE void compute(Memory& memory, const TensorMap& y, Schedule work, Place pla
     if constexpr (SHARERS == 1 && !TOKEN_ROWS) {
       if (p.splits > 1) return gather_tile(sums, memory, work, place);
     }
-    if (EXPANDED) pin(place.lane);  // Or all results' addresses are held in registers throughout.
+    // Or the addresses of all results are worked out early, in registers that these tiles lack.
+    if (EXPANDED || (MX && FP8)) pin(place.lane);
     store_tile<COLUMNS>(sums, memory, y, work, place);
   }
   if (STAGED) wait_until_boxes_are_read();

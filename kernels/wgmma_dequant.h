@@ -27,6 +27,31 @@ DEVICE Codes read_codes(const Words* first_piece) {
   return out;
 }
 
+#if SMALL_SCALES
+// No scale passes 2^7, so bf16 holds its product with the power that a placed code lacks.
+struct FoldedScaler {
+  u32 factors[2];
+
+  DEVICE FoldedScaler() {}
+
+  DEVICE explicit FoldedScaler(Pair<e8m0> scales) {
+    for (int row = 0; row < 2; ++row) {
+      const u32 exponents = __byte_perm(scales.bits, 0, row ? 0x4141 : 0x4040);
+      factors[row] = (exponents + PLACED_EXPONENT<Element> * 0x10001) << 7;
+    }
+  }
+
+  DEVICE Words operator()(Word word) const {
+    Words out;
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      out.at[j] = mul2<Act>(placed_fp8<Act, Element>(word.rows[j % 2], j / 2), factors[j % 2]);
+    return out;
+  }
+};
+static_assert(same<Act, bf16> && !SCALE_SUMS);
+#endif
+
 template <int WIDTH, class Ring, class Cursor>
 DEVICE void multiply_tile(Sums<WIDTH>& sums, Ring& memory, const Work& work, Cursor& at,
                           Place place) {
@@ -45,6 +70,9 @@ DEVICE void multiply_tile(Sums<WIDTH>& sums, Ring& memory, const Work& work, Cur
     Codes codes[CHUNKS][OWN_PANELS];
     Centered center[OWN_PANELS];
     Scaler<Scale> scale[OWN_PANELS];
+#if SMALL_SCALES
+    FoldedScaler folded[OWN_PANELS];
+#endif
     memory.filled[at.stage].wait(at.parity);
 #pragma unroll
     for (int first = 0; first < STEP_WORDS; first += BATCH) {
@@ -56,15 +84,21 @@ DEVICE void multiply_tile(Sums<WIDTH>& sums, Ring& memory, const Work& work, Cur
         if (word == 0) codes[0][own] = read_codes(from.at(panel, 0) + piece);
         if (word % 4 == 0 && chunk + 1 < CHUNKS)
           codes[chunk + 1][own] = read_codes(from.at(panel, chunk + 1) + piece);
+        Words& fragment = fragments[i / OWN_PANELS][own];
+#if SMALL_SCALES
+        if (word % GROUP_WORDS == 0)
+          folded[own] = FoldedScaler(from.scale_pair(panel, word / GROUP_WORDS, place.pair()));
+        fragment = folded[own](codes[chunk][own][word % 4]);
+#else
         if (word % GROUP_WORDS == 0) {
           scale[own] = Scaler<Scale>(from.scale_pair(panel, word / GROUP_WORDS, place.pair()));
 #if ZEROS
           center[own] = Centered(from.zeros[panel][word / GROUP_WORDS][place.pair()]);
 #endif
         }
-        Words& fragment = fragments[i / OWN_PANELS][own];
         fragment = center[own](codes[chunk][own][word % 4]);
         if (!SCALE_SUMS) fragment = scale[own](fragment);
+#endif
 #pragma unroll
         for (u32& pair : fragment.at) pin(pair);
       }

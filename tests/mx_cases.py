@@ -59,6 +59,19 @@ def assert_every_scale_is_right(multiply, element, dtype, device="cpu", tokens=1
     assert torch.equal(y.isinf(), expected.abs() > limits.max)
 
 
+def assert_right_around_small_scales(multiply, element, device="cpu"):
+    """Hopper has one kernel for MXFP8 whose scale bytes end at 134, and another for the rest."""
+    x = torch.eye(256, device=device)[::4].bfloat16()
+    for largest in 134, 135:
+        weight = with_every_code(
+            element, (torch.arange(192, device=device) % (largest + 1)).view(24, 8)
+        )
+        y, expected = multiply(x, weight).double(), x.double() @ exact(weight).T
+        normal = expected.abs() >= torch.finfo(x.dtype).tiny
+        assert torch.equal(y[normal], expected[normal])
+        assert (y[~normal].abs() <= torch.finfo(x.dtype).tiny).all()
+
+
 def assert_groups_far_apart_add_up(multiply, element, device="cpu", tokens=5):
     """Weights run from 2^-26 to 2^24 within a row, and an fp16 x makes up for that."""
     sizes = torch.tensor([-20, 18, -14, 0, 22, -24], device=device)

@@ -18,8 +18,10 @@ from vllm_ckq.backends.moe import MoeProblem, Routes
 from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
 from vllm_ckq.layouts import WHOLE_ROW
-from vllm_ckq.ops import moe_plan, trial
+from vllm_ckq.ops import moe_plan
 from vllm_ckq.ops.bind import bind
+from vllm_ckq.ops.choice import mx_tiles
+from vllm_ckq.ops.gather import gatherer
 
 BF16, E4M3, N, K = torch.bfloat16, torch.float8_e4m3fn, 264, 1000
 DECODE, TRITON = Decode(8, 2, 8, 1, 2, 4), TritonGemm(64, 64, 4, 3)
@@ -73,6 +75,8 @@ def wgmma_fp8():
 
 def triton():
     linear((TRITON, int4), (replace(TRITON, takes_fp8=True), fp8), (Dense(), int4))
+    columns = torch.randperm(K, device="cuda").int()
+    finite(gatherer(K, columns)(randn(3, K), columns))
 
 
 def grouped():
@@ -99,10 +103,12 @@ def experts():
 
 
 def mx_matmul():
-    trial.time_call = lambda *_: 1.0
-    for m in 5, 300:
-        a = vllm_ckq.quantize_mx(randn(m, 992), E4M3)
-        finite(vllm_ckq.mx_matmul(a, mxfp4(N, 992), splits=2))
+    b, form = mxfp4(N, 992), Fp8Tokens(E4M3, 32, "given")
+    problem = replace(Problem.of(preshuffle(b), BF16, "auto", form), n=0, k=0)
+    for tile in (tile for m in (16, 64, 4096) for tile in mx_tiles(problem, "auto", m)):
+        a, c = vllm_ckq.quantize_mx(randn(21, 992), E4M3), randn(21, N).fill_(torch.nan)
+        tile.load(problem)(a, b, None, c, 2)
+        finite(c)
 
 
 def overrun():

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from triton import JITFunction
 
 from bench import isa
-from tests.cases import assert_right, exact, random_fp8, random_weight
+from tests.cases import assert_right, exact, random_fp8, random_mx, random_weight
 from vllm_ckq import preshuffle
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.hazards import find_in_listing, overwritten_operands
@@ -30,6 +30,7 @@ from vllm_ckq.ops.hopper_kernels import (
     FP8_BY_FP8_KERNELS,
     FP8_WEIGHT_KERNELS,
     INT4_KERNELS,
+    MXFP8_KERNELS,
     kernels_for,
 )
 from vllm_ckq.ops.plan import kernel_table
@@ -263,3 +264,10 @@ def test_each_hopper_fp8_kernel_is_right_and_repeats(kernel, k, block, x_group, 
     """Tiles are 64 to 192 features by 64 to 256 k, so blocks are both narrower and wider."""
     weight = random_fp8(1096, k, block, element, "cuda")
     check_hopper_kernel(kernel, weight, dtype, Fp8Tokens(E4M3, x_group, "dynamic"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", MXFP8_KERNELS, ids=repr)
+@pytest.mark.parametrize("k", [2880, 8192])
+def test_each_hopper_mxfp8_kernel_is_right_and_repeats(kernel, k):
+    check_hopper_kernel(kernel, random_mx(1096, k, E4M3, "cuda"), BF16)

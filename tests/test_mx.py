@@ -20,6 +20,7 @@ from tests.mx_cases import (
     ELEMENTS,
     assert_every_scale_is_right,
     assert_groups_far_apart_add_up,
+    assert_right_around_small_scales,
     name_of,
     with_every_code,
 )
@@ -215,3 +216,11 @@ def test_the_layer_api_on_the_gpu(caplog, element):
     for m in (1, 3, 7, 16, 27, 60, 100, 200, 700, 2500):
         run.check(run.randn(m, 2880), weight, run.randn(1096))
     assert "drops" not in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
+def test_mxfp8_on_either_side_of_small_scales(element):
+    assert_right_around_small_scales(
+        lambda x, w: vllm_ckq.linear(x, preshuffle(w)), element, "cuda"
+    )

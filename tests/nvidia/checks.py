@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.cases import E2M1, assert_right, exact, random_fp8, random_mx, random_weight
 from tests.moe_cases import Block, hopper_kernels
-from tests.mx_cases import with_every_code
+from tests.mx_cases import assert_right_around_small_scales, with_every_code
 from tests.nvidia import card, translate
 from tests.nvidia.card import Fault, emulated_hopper
 from tests.runners import BF16, FP16
@@ -106,6 +106,22 @@ def test_linear_kernels(kernel, m, dtype, make):
 )
 def test_4_bit_weights_by_fp8_tokens(kernel, make):
     check_linear(kernel, 70, BF16, make)
+
+
+@pytest.mark.parametrize("element", [E4M3, torch.float8_e5m2])
+def test_mxfp8_on_either_side_of_small_scales(element):
+    promised = []
+
+    def multiply(x, weight):
+        y = x.new_full((len(x), weight.shape[0]), torch.nan)
+        with emulated_hopper():
+            problem = Problem.of(shuffled := preshuffle(weight), BF16)
+            Wgmma(64, 1, 1, 2, 2).load(problem)(x, shuffled, None, y)
+        promised.append(problem.small_scales)
+        return y
+
+    assert_right_around_small_scales(multiply, element)
+    assert promised == [True, False]
 
 
 def test_expanded_fp4_codes_are_exact_unless_their_row_dwarfs_them():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW, PreshuffledWeight
+from vllm_ckq.layouts.orders import SMALL_SCALES
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E2M1, E8M0, FP8_DTYPES, INT4
 
@@ -46,6 +47,7 @@ class Problem:
     element: torch.dtype = INT4
     scale_rows: int = 1
     fp8_tokens: Fp8Tokens | None = None
+    small_scales: bool = False
 
     @staticmethod
     def of(
@@ -70,6 +72,7 @@ class Problem:
             weight.element,
             weight.scale_rows,
             fp8_tokens,
+            weight.order == SMALL_SCALES,
         )
 
     @property

@@ -105,7 +105,11 @@ _FOR_TABLES = tuple(
     for first in (0, 8, 4, 12)
     for place in (0, 1, 2, 7)
 )
+SMALL_SCALES = "fp8-small-scales"
+"""fp8's order, with the promise that no MX scale passes 2^7. That saves Hopper a multiplication."""
+
 ORDERS |= {
+    SMALL_SCALES: ORDERS["fp8"],
     "fp4-nvidia": replace(ORDERS["int4"], bits=_FOR_SHIFTS),
     "fp4": replace(ORDERS["int4"], bits=_FOR_TABLES),
     "fp4-mfma": replace(ORDERS["int4-mfma"], bits=_FOR_TABLES),

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_ckq.layouts.orders import CHUNK_K, ORDERS, PANEL_ROWS, TILE_ROWS, order_for
+from vllm_ckq.layouts.orders import CHUNK_K, ORDERS, PANEL_ROWS, SMALL_SCALES, TILE_ROWS, order_for
 from vllm_ckq.target import Target
 from vllm_ckq.weight import (
     E2M1,
@@ -35,6 +35,7 @@ WHOLE_ROW = 1 << 30
 """The group size of a matrix with one scale per row."""
 
 _NEGATIVE_ZERO = 0x80
+_LARGEST_SMALL_SCALE = 127 + 7
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +116,10 @@ def _scale_rows(weight: QuantizedWeight) -> int:
 def preshuffle(weight: QuantizedWeight) -> PreshuffledWeight:
     """Reorder a weight for the kernels, on the device where it lies."""
     shuffled = shuffle(weight, _scale_rows(weight))
+    on_hopper = Target.of(shuffled.device).sm == 90
+    is_mxfp8 = weight.is_mx and shuffled.element in FP8_DTYPES
+    if on_hopper and is_mxfp8 and shuffled.scales.max() <= _LARGEST_SMALL_SCALE:
+        shuffled = replace(shuffled, order=SMALL_SCALES)
     if shuffled.words.is_cuda:
         # Kernels read their weights before the kernel ahead of them in the stream has ended.
         torch.cuda.current_stream(shuffled.device).synchronize()

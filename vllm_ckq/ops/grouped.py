@@ -102,7 +102,13 @@ def _by_format(kinds: list[_Alike]) -> dict[tuple[torch.device, Problem], list["
             form = dataclasses.replace(form, group=common(form.group, x_groups))
         group, rows = common(problem.group, groups), min(problem.scale_rows, TILE_ROWS)
         any_shape = dataclasses.replace(
-            problem, n=0, k=ALIGNMENT, group=group, scale_rows=rows, fp8_tokens=form
+            problem,
+            n=0,
+            k=ALIGNMENT,
+            group=group,
+            scale_rows=rows,
+            fp8_tokens=form,
+            small_scales=False,
         )
         joined[device, any_shape] += products
     return joined

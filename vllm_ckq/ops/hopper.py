@@ -113,7 +113,8 @@ def _label(kernel: HopperKernel) -> str:
 
 def weights_file(problem: Problem) -> Path:
     """Return the file with the model for the problem's kind of weight."""
-    return Path(__file__).with_name(f"hopper-{'int4' if problem.four_bits else 'fp8'}.json")
+    kind = "int4" if problem.four_bits else "mxfp8" if problem.is_mx else "fp8"
+    return Path(__file__).with_name(f"hopper-{kind}.json")
 
 
 @functools.cache

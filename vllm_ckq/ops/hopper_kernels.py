@@ -59,6 +59,16 @@ FP8_WEIGHT_KERNELS: tuple[HopperKernel, ...] = (
     Wgmma(192, 2, 1, 1, 1),
     Wgmma(256, 2, 1, 1, 1, sharers=2),
 )
+MXFP8_KERNELS = (
+    *FP8_WEIGHT_KERNELS,
+    Wgmma(16, 1, 1, 2, 4),
+    Wgmma(16, 3, 1, 2, 2),
+    Wgmma(64, 1, 1, 2, 2),
+    Wgmma(128, 1, 1, 2, 1),
+    Wgmma(128, 3, 1, 2, 1),
+    Wgmma(192, 3, 1, 1, 1),
+    Wgmma(256, 2, 1, 1, 1),
+)
 FP8_BY_FP8_KERNELS = (
     Fp8Wgmma(16, 1, 1, 4, 2),
     Fp8Wgmma(16, 1, 1, 4, 3),
@@ -87,6 +97,8 @@ def kernels_for(problem: Problem) -> tuple[HopperKernel, ...]:
     """Return the kernels that can compute the problem."""
     if problem.four_bits:
         return INT4_KERNELS
+    if problem.is_mx:
+        return MXFP8_KERNELS
     if not problem.fp8_tokens or problem.group % CHUNK_K:
         return FP8_WEIGHT_KERNELS
     # With a scale for each feature in each group, the largest tiles have no registers for them.

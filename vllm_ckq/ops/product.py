@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
 from vllm_ckq.layouts import Preshuffled, PreshuffledWeight, stored_group
-from vllm_ckq.layouts.orders import order_for
+from vllm_ckq.layouts.orders import ORDERS, order_for
 from vllm_ckq.ops.settings import Settings
 from vllm_ckq.target import Target
 from vllm_ckq.weight import QuantizedWeight
@@ -114,7 +114,7 @@ def format_key(weight: PreshuffledWeight) -> tuple[object, ...]:
 def check_order(weight: PreshuffledWeight) -> None:
     """Raise ValueError if the weight was moved here from a device with another order."""
     target = Target.of(weight.device)
-    if weight.order != order_for(weight.element, target):
+    if ORDERS[weight.order] is not ORDERS[order_for(weight.element, target)]:
         raise ValueError(f"the weight was not preshuffled on a {target.arch} device")
 
 

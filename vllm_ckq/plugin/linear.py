@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.layouts import PreshuffledWeight, preshuffle
+from vllm_ckq.ops.gather import gatherer
 from vllm_ckq.ops.linear import linear, warm_up
 from vllm_ckq.plugin import internals as vllm
 from vllm_ckq.plugin.linear_order import sorted_runs, stacked
@@ -85,6 +86,7 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         if self.sorter is not None and runs:
             orders = torch.stack([columns for _, columns in runs]).int()
             vllm.replace_parameter(layer, self.sorter.name, orders)
+            self.gather = gatherer(self.shard.k, orders[0])
         self.element, self.layout = weight.words.dtype, layout_of(weight)
         self.lead = weight.k - self.shard.k
         # MLA recovers this weight by multiplying the identity, which a static scale would round or
@@ -137,11 +139,10 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         bias: Tensor | None,
         options: dict[str, Any],
     ) -> Tensor:
-        """The gather stays outside the operator, where torch.compile can fuse it into x."""
         if len(self.runs) == 1:
-            return linear(x.index_select(-1, orders[0]), weight, bias, **options)
+            return linear(self.gather(x, orders[0]), weight, bias, **options)
         products = [
-            linear(x.index_select(-1, orders[index]), weight.rows(*run), **options)
+            linear(self.gather(x, orders[index]), weight.rows(*run), **options)
             for index, run in enumerate(self.runs)
         ]
         y = torch.cat(products, -1)

@@ -33,7 +33,8 @@ class CkqMethod:
         self.prefix, self.scheme = prefix, scheme
         self.settings: dict[str, Any] = current_settings().for_kernels()
         self._dtypes: tuple[torch.dtype, ...] | None = None
-        self._cache_key = layouts_in_cache_key() if scheme.order else {}
+        self._orders: list[str] | None = None
+        self._cache_key = layouts_in_cache_key() if scheme.order or scheme.is_mx else {}
         self._sorters: list[Sorter] = []
 
     def _sorter(self, full_k: int, columns: range) -> Sorter | None:
@@ -56,8 +57,11 @@ class CkqMethod:
         dtypes = tuple(t.dtype for weight in weights for t in (weight.words, weight.scales))
         if self._dtypes not in (None, dtypes):
             raise ValueError(f"reloaded tensors must be {self._dtypes}, as graphs hold them")
-        self._dtypes = dtypes
-        self._cache_key[self.prefix] = str([sorter.decisions for sorter in self._sorters])
+        orders = [weight.order for weight in weights]
+        if self._orders not in (None, orders):
+            raise ValueError("reloaded MX scales must pass 2^7 if and only if the first ones did")
+        self._dtypes, self._orders = dtypes, orders
+        self._cache_key[self.prefix] = f"{orders} {[sorter.decisions for sorter in self._sorters]}"
 
     def _announce(self, sizes: str, scheme: Scheme, kernels: str) -> None:
         log_once("ckq serves %s [%s, %s] with %s", self.prefix, sizes, scheme.summary, kernels)

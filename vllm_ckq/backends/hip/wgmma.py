@@ -154,6 +154,7 @@ class Wgmma:
             "THREADS": 32 * self.warps(loaders),
             "SHARED_BYTES": self.shared_bytes,
             "EACH_WIDTH(X)": " ".join(self._instruction(problem, width) for width in widths),
+            "SMALL_SCALES": int(problem.small_scales),
             "EXPANDED": 0,
             "GATED": 0,
             "ALTERNATING": 0,

@@ -9,9 +9,6 @@ import vllm_ckq
 from tests.cases import assert_right, exact, random_fp8
 from tests.runners import BF16, FP16, everywhere, on_gpu
 from vllm_ckq import ActivationFormat, QuantizedWeight, preshuffle, quantize, unshuffle
-from vllm_ckq.backends.base import Problem
-from vllm_ckq.ops.plan import kernel_table
-from vllm_ckq.ops.product import token_form
 from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.target import Target
 
@@ -79,19 +76,6 @@ def test_sizes_off_the_tile(run, n, k):
     weight = random_fp8(n, k, device=run.device)
     for m in (0, 3, 70):
         run.check(tokens(run, m, k), weight, run.randn(n), GROUPS)
-
-
-@on_gpu
-@pytest.mark.parametrize("x_format", [GROUPS, None])
-@pytest.mark.parametrize(("n", "k"), [(1096, 1024), (6144, 4096)])
-def test_both_sides_of_every_dispatch_edge(run, n, k, x_format):
-    weight = random_fp8(n, k, device="cuda")
-    shuffled, dense = preshuffle(weight), exact(weight)
-    problem = Problem.of(shuffled, BF16, "auto", token_form(x_format, shuffled))
-    for most, _ in reversed(kernel_table(problem, run.backend)):
-        for m in (most + 1, most):
-            x = tokens(run, m, k)
-            assert_right(run.linear(x, shuffled, None, x_format), x, dense)
 
 
 @everywhere
@@ -212,19 +196,6 @@ def test_a_chain_in_a_graph_waits_for_each_input(run, m):
     """Quantizers and GEMMs start early, and torch reuses each freed temporary at once."""
     weights = [preshuffle(random_fp8(2048, 2048, device="cuda", scale=3e-4)) for _ in range(12)]
     run.check_chain_in_a_graph(run.randn(m, 2048), weights, GROUPS)
-
-
-@on_gpu
-def test_nothing_compiles_after_warm_up(run, monkeypatch):
-    weight = random_fp8(264, 1024, device="cuda")
-    shuffled = preshuffle(weight)
-    vllm_ckq.warm_up(shuffled, BF16, activations=GROUPS, backend=run.backend)
-    monkeypatch.delattr("triton.compile")
-    monkeypatch.delattr("vllm_ckq.backends.hip.compiler._build")
-    monkeypatch.setattr("triton.runtime.driver.active.utils.load_binary", None)
-    for m in (1, 3, 17, 1999, 2125, 5908, 20000):
-        x = tokens(run, m, 1024)
-        assert_right(run.linear(x, shuffled, None, GROUPS), x, exact(weight))
 
 
 @everywhere

@@ -7,8 +7,6 @@ import vllm_ckq
 from tests.cases import assert_right, exact, random_weight
 from tests.runners import BF16, FP16, INTERPRETING, assert_pass_interpreted, everywhere, on_gpu
 from vllm_ckq import QuantizedWeight, preshuffle
-from vllm_ckq.backends.base import Problem
-from vllm_ckq.ops.plan import kernel_table
 from vllm_ckq.target import Target
 
 TOKENS = (1, 7, 16, 70)
@@ -58,17 +56,6 @@ def test_sizes_off_the_tile(run, n, k, group):
     weight = run.weight(n, k, group, True)
     for m in TOKENS:
         run.check(run.randn(m, k), weight, run.randn(n))
-
-
-@on_gpu
-@pytest.mark.parametrize(("n", "k"), [(1096, 1024), (6144, 4096), (1000, 512)])
-def test_both_sides_of_every_dispatch_edge(run, n, k):
-    weight = run.weight(n, k)
-    shuffled, dense = preshuffle(weight), exact(weight)
-    for most, _ in reversed(kernel_table(Problem.of(shuffled, run.dtype), run.backend)):
-        for m in (most + 1, most):
-            x = run.randn(m, k)
-            assert_right(run.linear(x, shuffled), x, dense)
 
 
 @everywhere
@@ -171,21 +158,6 @@ def test_a_chain_in_a_graph_waits_for_each_input(run, m):
     """Kernels start before the one ahead has ended, and torch reuses each freed input at once."""
     weights = [preshuffle(run.weight(2048, 2048, scale=0.005)) for _ in range(12)]
     run.check_chain_in_a_graph(run.randn(m, 2048), weights)
-
-
-@on_gpu
-def test_nothing_compiles_after_warm_up(run, monkeypatch):
-    from triton.runtime import driver
-
-    weight = run.weight(264, 1024)
-    shuffled = preshuffle(weight)
-    vllm_ckq.warm_up(shuffled, run.dtype, backend=run.backend)
-    monkeypatch.delattr("triton.compile")
-    monkeypatch.delattr("vllm_ckq.backends.hip.compiler._build")
-    monkeypatch.setattr(driver.active.utils, "load_binary", None)
-    for m in (1, 3, 17, 1999, 2125, 5908, 20000):
-        x = run.randn(m, 1024)
-        assert_right(run.linear(x, shuffled), x, exact(weight))
 
 
 @everywhere

@@ -137,8 +137,11 @@ def _join_ranks(store):
 
 
 def main(path):
+    import torch
     from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
+    # An engine's shutdown calls this on a GPU, and PyTorch 2.11 lacks it.
+    vars(torch.accelerator).setdefault("empty_host_cache", lambda: None)
     results = {}
     for name, job in json.loads(path.read_text()).items():
         shared = job["arguments"].get("distributed_executor_backend") == "external_launcher"

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import (
@@ -360,7 +361,8 @@ def _near_ties(model, tokens):
 
 
 def assert_same_answers(result, model, precision="bfloat16"):
-    assert "error" not in result, result["log"][-5000:]
+    if "error" in result:  # No assertion, or tests that expect other answers would pass.
+        pytest.fail(result["log"][-5000:])
     for tokens, logprobs in result["answers"]:
         tokens = torch.tensor(tokens)
         expected = (

@@ -1,6 +1,7 @@
 """Every kernel in the table of every kind of layer and MoE block, at each of its edges."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import vllm_ckq
 from tests.cases import assert_right, exact, random_fp8, random_mx, random_weight
 from tests.moe_cases import Block, random_routes
-from tests.runners import BF16
+from tests.runners import BF16, Runner
 from vllm_ckq import ActivationFormat, preshuffle
 from vllm_ckq.ops import moe, product
 from vllm_ckq.ops.trial import on_fp8_grid
@@ -27,11 +28,11 @@ COUNT, TOP_K = 6, 2
 
 
 class Layer:
-    def __init__(self, device, backend, kind, n, k):
-        make, activations = KINDS[kind]
-        self.device, self.k = device, k
-        self.options = {"activations": activations, "backend": backend}
-        self.build(functools.partial(make, device=device), n)
+    def __init__(self, run, kind, n, k):
+        make, self.activations = KINDS[kind]
+        self.run, self.k = run, k
+        self.options = {"activations": self.activations, "backend": run.backend}
+        self.build(functools.partial(make, device=run.device), n)
 
     def build(self, make, n):
         weight = make(n, self.k)
@@ -39,10 +40,11 @@ class Layer:
         vllm_ckq.warm_up(self.weight, BF16, **self.options)
 
     def inputs(self, m):
-        return (on_fp8_grid(torch.randn(m, self.k, device=self.device).to(BF16)),)
+        x = self.run.randn(m, self.k)
+        return (on_fp8_grid(x) if self.activations else x,)
 
     def __call__(self, x):
-        return vllm_ckq.linear(x, self.weight, **self.options)
+        return self.run.linear(x, self.weight, None, self.activations)
 
     def assert_right(self, y, x):
         assert_right(y, x, self.dense)
@@ -55,30 +57,30 @@ class Experts(Layer):
         vllm_ckq.warm_up_moe(self.experts, BF16, TOP_K, **self.options)
 
     def inputs(self, m):
-        return *super().inputs(m), *random_routes(m, COUNT, TOP_K, self.device)
+        return *super().inputs(m), *random_routes(m, COUNT, TOP_K, self.run.device)
 
     def __call__(self, x, ids, weights):
         return vllm_ckq.moe(x, self.experts, ids, weights, **self.options)
 
     def assert_right(self, y, *inputs):
-        self.block.assert_right(y, *inputs, fp8=self.options["activations"] is not None)
+        self.block.assert_right(y, *inputs, fp8=self.activations is not None)
 
 
-def _case(made, device, backend, kind, n, k):
-    name = f"{made.__name__}-{device}-{backend}-{kind}-{n}x{k}"
-    marks = [pytest.mark.gpu] * (device == "cuda")
-    return pytest.param((made, device, backend, kind, n, k), id=name, marks=marks)
+def _cases(made, run, kinds, *shapes):
+    marks = [pytest.mark.gpu] * (run.device == "cuda")
+    for kind, (n, k) in itertools.product(kinds, shapes):
+        name = f"{made.__name__}-{run.device}-{run.backend}-{kind}-{n}x{k}"
+        yield pytest.param((made, run, kind, n, k), id=name, marks=marks)
 
 
-_KINDS = list(KINDS)
+CPU, GPU, TRITON = Runner("cpu", "auto"), Runner("cuda", "auto"), Runner("cuda", "triton")
+SHAPES = (264, 1024), (1000, 512), (1096, 1024), (6144, 4096)
 CASES = [
-    _case(Layer, "cpu", "auto", "mxfp4-by-fp8", 72, 128),
-    _case(Experts, "cpu", "auto", "fp8", 256, 256),
-    _case(Layer, "cuda", "auto", "int4", 1000, 512),
-    *(_case(Layer, "cuda", "auto", kind, 1096, 1024) for kind in KINDS),
-    *(_case(Layer, "cuda", "auto", kind, 6144, 4096) for kind in KINDS),
-    *(_case(Layer, "cuda", "triton", kind, 1096, 1024) for kind in _KINDS[:3]),
-    *(_case(Experts, "cuda", "auto", kind, 768, 1024) for kind in _KINDS[:5]),
+    *_cases(Layer, CPU, ["int4", "mxfp4-by-fp8"], (72, 128)),
+    *_cases(Experts, CPU, ["fp8"], (256, 256)),
+    *_cases(Layer, GPU, KINDS, *SHAPES),
+    *_cases(Layer, TRITON, ["int4", "fp8", "fp8-weights"], *SHAPES),
+    *_cases(Experts, GPU, ["int4", "fp8", "fp8-weights", "mxfp4", "mxfp8"], (768, 1024)),
 ]
 
 
@@ -98,9 +100,10 @@ def test_both_sides_of_every_edge_are_right_and_compile_nothing(warm, monkeypatc
     layer, edges = warm
     monkeypatch.delattr("triton.compile")
     monkeypatch.delattr("vllm_ckq.backends.hip.compiler._build")
-    if layer.device == "cuda":
+    if layer.run.device == "cuda":
         monkeypatch.setattr("triton.runtime.driver.active.utils.load_binary", None)
-    for m in sorted({0, 1999, 2125, 5908, *edges, *(most + 1 for most in edges)}, reverse=True):
+    sizes = {0, 1, 3, 17, 1999, 2125, 5908, 20000, *edges, *(most + 1 for most in edges)}
+    for m in sorted(sizes, reverse=True):
         inputs = layer.inputs(m)
         layer.assert_right(layer(*inputs), *inputs)
 

@@ -60,7 +60,7 @@ DEVICE Memory& prepare_ring(int token_loaders) {
   Memory& memory = *reinterpret_cast<Memory*>(shared);
   if (thread_index() < STAGES) {
     memory.filled[thread_index()].init(1 + token_loaders);
-    memory.emptied[thread_index()].init(MATH_WARPS * SHARERS);
+    memory.emptied[thread_index()].init(MATH_WARPS * RELEASES);
     if (thread_index() == 0) memory.gathered.init(1);
     Barrier::publish();
   }

@@ -47,6 +47,11 @@ struct Place {
   DEVICE u32 quad() const { return lane % 4; }
 };
 
+// Every lane that has read a stage frees it. Only with TOKEN_ROWS do lanes read what the other block
+// of a cluster fetched; otherwise the matrix unit does, and one lane speaks for it.
+constexpr int RELEASES = LANES + (SHARERS - 1) * (TOKEN_ROWS ? LANES : 1);  // for each warp
+
 DEVICE void release(Barrier& emptied, u32 lane) {
-  if (lane < SHARERS) SHARERS == 1 ? emptied.arrive() : emptied.arrive_at(lane);
+  emptied.arrive();
+  if (SHARERS > 1 && (TOKEN_ROWS || lane == 0)) emptied.arrive_at(cluster_rank() ^ 1);
 }

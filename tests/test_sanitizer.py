@@ -30,10 +30,7 @@ def sanitize(tool, job):
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_sanitizer_is_clean(family, tool, request):
-    if tool == "racecheck" and family in ("wgmma", "wgmma_fp8", "experts"):
-        reason = "one lane frees a stage of the ring for its whole warp, which racecheck reports"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_the_sanitizer_is_clean(family, tool):
     done = sanitize(tool, family)
     assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]
     assert "SUMMARY: 0 " in done.stdout, done.stdout[:6000]

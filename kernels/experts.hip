@@ -6,7 +6,6 @@
 //     otherwise    a tile is one slot -> its row of h    a block is one token: each warp takes a
 //                                                          slot, and their sums meet in the block
 #include TILE
-#include "glu.h"
 #include "spans.h"
 
 struct Routes {
@@ -45,11 +44,8 @@ struct ExpertOutput {
     const i64 place = first + token;
     if constexpr (UP) {
       const float weight = WEIGHT_ON_INPUT ? weights[SORTED ? order[place] : place] : 1;
-      float inner[COUNT / 2];
       for (float& sum : sums) sum *= weight;
-      add_bias(sums, bias, feature);
-      for (int i = 0; i < COUNT / 2; ++i) inner[i] = glu(sums[2 * i], sums[2 * i + 1]);
-      store_rounded(y + (place * n + feature) / 2, inner);
+      GatedOutput{bias, y, n}.store(place, feature, sums);
     } else {
       add_bias(sums, bias, feature);
       store_rounded(y + place * n + feature, sums);

@@ -1,4 +1,4 @@
-// The function between an expert's products: see vllm_ckq/glu.py. The host defines FUNCTION, ALPHA,
+// The function between an MLP's products: see vllm_ckq/glu.py. The host defines FUNCTION, ALPHA,
 // BETA and LIMIT, which is 0 for none.
 #pragma once
 #include "common.h"

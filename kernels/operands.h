@@ -7,6 +7,9 @@
 // once.
 #pragma once
 #include "weights.h"
+#ifdef FUNCTION
+#include "glu.h"
+#endif
 
 #ifndef GATHER
 #define GATHER 0
@@ -79,3 +82,20 @@ struct PlainOutput {
     store_rounded(y + i64(token) * n + feature, sums);
   }
 };
+
+#ifdef FUNCTION
+// y = glu(sums + bias), where the n features are gates and ups in turn.
+struct GatedOutput {
+  static constexpr int WIDTH = 2;
+  const Act* bias;
+  Act* y;
+  int n;
+
+  template <int COUNT> DEVICE void store(i64 token, u32 feature, float (&sums)[COUNT]) const {
+    float inner[COUNT / 2];
+    add_bias(sums, bias, feature);
+    for (int i = 0; i < COUNT / 2; ++i) inner[i] = glu(sums[2 * i], sums[2 * i + 1]);
+    store_rounded(y + (token * n + feature) / 2, inner);
+  }
+};
+#endif

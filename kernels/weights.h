@@ -30,7 +30,7 @@ constexpr u32 CELL_PAIRS = SCALE_ROWS == 1 ? 1 : TILE_ROWS / 2;
 constexpr int PANEL_CELLS = PANEL_ROWS / 2 / CELL_PAIRS;
 
 // Multiplies centered codes by their row's scale. The scale is used as stored, and only the product
-// is rounded to Act. fp16 lacks the range for MX weights, so there a kernel must scale its sums.
+// is rounded to Act. fp16 has the range only for MX weights with moderate scales.
 template <class S> struct Scaler {
   u32 high[2], low[2];
   Pair<float> wide;
@@ -42,7 +42,7 @@ template <class S> struct Scaler {
     if constexpr (same<S, Act>) {
       head = scales.bits;
     } else if constexpr (same<S, e8m0>) {
-      head = as_bf16(scales).bits;
+      head = same<Act, bf16> ? as_bf16(scales).bits : round2<f16>(wide.first, wide.second);
     } else {
       // Two bf16 terms hold an fp16 scale exactly, and 16 bits of an fp32 one.
       head = round2<bf16>(wide.first, wide.second);
@@ -57,7 +57,7 @@ template <class S> struct Scaler {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       u32& pair = codes.at[j];
-      if constexpr (same<S, Act> || (same<S, e8m0> && same<Act, bf16>)) {
+      if constexpr (same<S, Act> || same<S, e8m0>) {
         pair = mul2<Act>(pair, high[j % 2]);
       } else if constexpr (same<Act, bf16>) {
         pair = fma2<Act>(pair, high[j % 2], mul2<Act>(pair, low[j % 2]));

@@ -72,9 +72,9 @@ def exact(weight):
     return (weight.values.double() - zeros) * weight.scales[rows, columns].double()
 
 
-def assert_right(y, x, dense, bias=None, fp8_unit=False):
+def assert_right(y, x, dense, bias=None, fp8_unit=False, roundings=1):
     """Each row must be close to the float64 product. A NaN fails."""
-    tolerance = max(TOLERANCE[y.dtype], FP8_UNIT_TOLERANCE if fp8_unit else 0)
+    tolerance = roundings * max(TOLERANCE[y.dtype], FP8_UNIT_TOLERANCE if fp8_unit else 0)
     expected = x.double() @ dense.T + (0 if bias is None else bias.double())
     assert y.shape == expected.shape
     assert x.dtype in (y.dtype, torch.float64)

@@ -21,6 +21,7 @@ from tests.checkpoints import (
 )
 from tests.moe_cases import Block, activate, random_routes
 from vllm_ckq import Glu
+from vllm_ckq.layouts.orders import ALTERNATING
 
 PREFIX, COUNT, TOP_K, HIDDEN = "model.layers.0.mlp.experts", 4, 2, 128
 BLOCK, TENSOR, CHANNEL = (128, 128), (None, None), (1, None)
@@ -131,7 +132,8 @@ def check_experts_of_each_format_cut_anywhere():
         ]
         _assert_serve(layers, block)
         if form is FP8:  # Hopper's widest tiles need this, and a border at row 192 allows it.
-            assert all(layer.quant_method.alternating for layer in layers) == (inner != 168)
+            orders = {layer.quant_method._experts(layer).gate_up.order for layer in layers}
+            assert (orders == {ALTERNATING}) == (inner != 168)
 
 
 def check_experts_spread_over_ranks():

@@ -85,7 +85,7 @@ def hopper_kernels(fp8):
         form = Fp8Tokens(torch.float8_e4m3fn, 128, "dynamic")
         up = replace(up, element=form.element, scale_dtype=torch.float32, fp8_tokens=form)
     down = replace(up, n=2048, k=768, scale_rows=64 if fp8 else 1)
-    problem = MoeProblem(up, down, 128, 8, Glu(), False, alternating=fp8)
+    problem = MoeProblem(replace(up, alternating=fp8), down, 128, 8, Glu(), False)
     options = {m: moe_plan.candidates(problem, "hip", m) for m in moe_plan.TIMED_TOKENS}
-    options[0] = moe_plan.candidates(replace(problem, alternating=False), "hip", 4096)
+    options[0] = moe_plan.candidates(replace(problem, up=up), "hip", 4096)
     return problem, tuning.distinct(options)

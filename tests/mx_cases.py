@@ -72,6 +72,16 @@ def assert_right_around_small_scales(multiply, element, device="cpu"):
         assert (y[~normal].abs() <= torch.finfo(x.dtype).tiny).all()
 
 
+def assert_right_around_moderate_scales(multiply, element, device="cpu"):
+    """In fp16, Hopper's rule serves scale bytes of 0, and from 105 until a code would overflow."""
+    x, top = torch.eye(256, device=device)[::4].half(), 127 if element == E5M2 else 134
+    for least, largest in (105, top), (104, top), (105, top + 1):
+        scales = least + torch.arange(192, device=device).view(24, 8) % (largest + 1 - least)
+        scales[5] = 0
+        weight = with_every_code(element, scales)
+        assert torch.equal(multiply(x, weight), (x.double() @ exact(weight).T).half())
+
+
 def assert_groups_far_apart_add_up(multiply, element, device="cpu", tokens=5):
     """Weights run from 2^-26 to 2^24 within a row, and an fp16 x makes up for that."""
     sizes = torch.tensor([-20, 18, -14, 0, 22, -24], device=device)

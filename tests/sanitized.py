@@ -17,11 +17,13 @@ from vllm_ckq.backends.hip.wgmma import Fp8Wgmma, Wgmma
 from vllm_ckq.backends.moe import MoeProblem, Routes
 from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
+from vllm_ckq.backends.triton.norm import load_norm
 from vllm_ckq.layouts import WHOLE_ROW
 from vllm_ckq.ops import moe_plan
 from vllm_ckq.ops.bind import bind
 from vllm_ckq.ops.choice import mx_tiles
 from vllm_ckq.ops.gather import gatherer
+from vllm_ckq.target import Target
 
 BF16, E4M3, N, K = torch.bfloat16, torch.float8_e4m3fn, 264, 1000
 DECODE, TRITON = Decode(8, 2, 8, 1, 2, 4), TritonGemm(64, 64, 4, 3)
@@ -47,13 +49,14 @@ def finite(y):
     assert y.isfinite().all()
 
 
-def linear(*cases, x_group=128):
+def linear(*cases, x_group=128, glu=None):
     for kernel, make in cases:
-        weight, form = preshuffle(make(N, K)), Fp8Tokens(E4M3, x_group, "dynamic")
+        n = 2 * N if glu else N
+        weight, form = preshuffle(make(n, K)), Fp8Tokens(E4M3, x_group, "dynamic")
         m = kernel.tokens - 1 if isinstance(kernel, Decode) else getattr(kernel, "tokens", 0) + 5
         y = randn(m, N).fill_(torch.nan)
-        call = bind(kernel, Problem.of(weight, BF16, "auto", form if kernel.takes_fp8 else None))
-        call(randn(m, K), None, weight, randn(N), y)
+        problem = Problem.of(weight, BF16, "auto", form if kernel.takes_fp8 else None)
+        bind(kernel, replace(problem, glu=glu))(randn(m, K), None, weight, randn(n), y)
         finite(y)
 
 
@@ -77,6 +80,14 @@ def triton():
     linear((TRITON, int4), (replace(TRITON, takes_fp8=True), fp8), (Dense(), int4))
     columns = torch.randperm(K, device="cuda").int()
     finite(gatherer(K, columns)(randn(3, K), columns))
+
+
+def fused():
+    split = Wgmma(16, 1, 1, 4, 3, splits=2)
+    linear(*((kernel, int4) for kernel in (DECODE, split, Wgmma(128, 2, 1, 2, 1))), glu=Glu())
+    for form in None, Fp8Tokens(E4M3, 128, "dynamic"):
+        norm = load_norm(Target.of(torch.device("cuda")), BF16, K, 1e-5, form)
+        finite(norm(randn(3, K), randn(3, K), randn(K), None)[1])
 
 
 def grouped():
@@ -118,7 +129,7 @@ def overrun():
     torch.cuda.synchronize()
 
 
-FAMILIES = "decode", "wgmma", "wgmma_fp8", "triton", "grouped", "experts", "mx_matmul"
+FAMILIES = "decode", "wgmma", "wgmma_fp8", "triton", "fused", "grouped", "experts", "mx_matmul"
 
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

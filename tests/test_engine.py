@@ -267,6 +267,9 @@ def test_default_compilation(tmp_path, names):
     for name, result in run_jobs(jobs, tmp_path).items():
         assert_same_answers(result, models[name], "fp8" if "fp8" in name else "bfloat16")
         assert not ON_GPU or "Graph capturing finished" in result["log"]
+        if ON_GPU and torch.cuda.get_device_capability() == (9, 0):
+            fused = "a norm" if "experts" in name else "silu"
+            assert f"{fused} into linear layers" in result["log"]
 
 
 @pytest.mark.gpu

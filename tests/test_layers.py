@@ -15,7 +15,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import checkpoints, config_checks, expert_checks, lora_checks, mx_checks, order_checks
+from tests import (
+    checkpoints,
+    config_checks,
+    expert_checks,
+    fusion_checks,
+    lora_checks,
+    mx_checks,
+    order_checks,
+)
 from tests.cases import assert_right, exact, random_weight
 from tests.checkpoints import compressed_fp8_config, fp8_config, random_fp8
 from tests.layers import assert_serves, finish, load, make_layer, refused
@@ -204,6 +212,7 @@ CHECKS = {
     for names in (
         globals(),
         *map(vars, (expert_checks, order_checks, config_checks, mx_checks, lora_checks)),
+        vars(fusion_checks),
     )
     for name, check in list(names.items())
     if name.startswith("check_")

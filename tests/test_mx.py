@@ -20,6 +20,7 @@ from tests.mx_cases import (
     ELEMENTS,
     assert_every_scale_is_right,
     assert_groups_far_apart_add_up,
+    assert_right_around_moderate_scales,
     assert_right_around_small_scales,
     name_of,
     with_every_code,
@@ -222,5 +223,13 @@ def test_the_layer_api_on_the_gpu(caplog, element):
 @pytest.mark.parametrize("element", [E4M3, E5M2], ids=["e4m3", "e5m2"])
 def test_mxfp8_on_either_side_of_small_scales(element):
     assert_right_around_small_scales(
+        lambda x, w: vllm_ckq.linear(x, preshuffle(w)), element, "cuda"
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("element", ELEMENTS, ids=name_of)
+def test_mx_in_fp16_on_either_side_of_moderate_scales(element):
+    assert_right_around_moderate_scales(
         lambda x, w: vllm_ckq.linear(x, preshuffle(w)), element, "cuda"
     )

@@ -1,4 +1,4 @@
-"""The function between an expert's two products."""
+"""The function between an MLP's two products."""
 
 import math
 from dataclasses import dataclass

@@ -13,8 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.cases import E2M1, assert_right, exact, random_fp8, random_mx, random_weight
+from tests.fused_cases import activated, assert_close
 from tests.moe_cases import Block, hopper_kernels
-from tests.mx_cases import assert_right_around_small_scales, with_every_code
+from tests.mx_cases import (
+    assert_right_around_moderate_scales,
+    assert_right_around_small_scales,
+    with_every_code,
+)
 from tests.nvidia import card, translate
 from tests.nvidia.card import Fault, emulated_hopper
 from tests.runners import BF16, FP16
@@ -24,9 +29,12 @@ from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.hip.expanding import Expanding
 from vllm_ckq.backends.hip.wgmma import Fp8Wgmma, Wgmma
 from vllm_ckq.backends.moe import MoeProblem, Routes
+from vllm_ckq.backends.reference import Reference
 from vllm_ckq.backends.triton.routing import Router
 from vllm_ckq.layouts import WHOLE_ROW
+from vllm_ckq.layouts.experts import preshuffle_pairs
 from vllm_ckq.ops.bind import bind
+from vllm_ckq.ops.choice import fits_hopper
 from vllm_ckq.ops.trial import on_fp8_grid
 
 E4M3 = torch.float8_e4m3fn
@@ -106,6 +114,47 @@ def test_linear_kernels(kernel, m, dtype, make):
 )
 def test_4_bit_weights_by_fp8_tokens(kernel, make):
     check_linear(kernel, 70, BF16, make)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m", "make"),
+    [
+        (DECODE, 7, INT4),
+        (Wgmma(16, 1, 1, 2, 3), 9, INT4),
+        (STAGED, 100, random_mx),
+        (Fp8Wgmma(64, 2, 1, 4, 1), 70, functools.partial(random_fp8, block=(8, 128))),
+        (Fp8Wgmma(128, 2, 1, 2, 1, panels=3), 137, functools.partial(random_fp8, block=(32, 128))),
+    ],
+)
+def test_linear_kernels_that_activate(kernel, m, make):
+    weight, x = (
+        make(320 if kernel.takes_fp8 else 272, 384),
+        on_fp8_grid(torch.randn(m, 384).to(BF16)),
+    )
+    y = x.new_full((m, weight.shape[0] // 2), torch.nan)
+    with emulated_hopper():
+        shuffled = preshuffle_pairs(weight)
+        form = Fp8Tokens(E4M3, 128, "dynamic") if kernel.takes_fp8 else None
+        problem = dataclasses.replace(Problem.of(shuffled, BF16, "auto", form), glu=Glu())
+        bind(kernel, problem)(x, None, shuffled, None, y)
+    assert_close(y, activated(x, weight), 2)
+
+
+@pytest.mark.parametrize("element", [E2M1, E4M3, torch.float8_e5m2])
+def test_mx_in_fp16_on_either_side_of_moderate_scales(element):
+    promised = []
+
+    def multiply(x, weight):
+        y = x.new_full((len(x), weight.shape[0]), torch.nan)
+        with emulated_hopper():
+            problem = Problem.of(shuffled := preshuffle(weight), FP16)
+            kernel = Wgmma(64, 1, 1, 2, 2) if fits_hopper(problem) else Reference()
+            kernel.load(problem)(x, shuffled, None, y)
+        promised.append(fits_hopper(problem))
+        return y
+
+    assert_right_around_moderate_scales(multiply, element)
+    assert promised == [True, False, False]
 
 
 @pytest.mark.parametrize("element", [E4M3, torch.float8_e5m2])

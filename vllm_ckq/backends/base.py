@@ -1,5 +1,6 @@
 """What every backend is given, and what it gives back."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,8 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW, PreshuffledWeight
-from vllm_ckq.layouts.orders import SMALL_SCALES
+from vllm_ckq.layouts.orders import ALTERNATING, has_small_scales
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E2M1, E8M0, FP8_DTYPES, INT4
 
@@ -34,7 +36,10 @@ class Fp8Tokens:
 
 @dataclass(frozen=True)
 class Problem:
-    """All that a kernel knows of a layer before a call: everything but the number of tokens."""
+    """All that a kernel knows of a layer before a call: everything but the number of tokens.
+
+    With `glu`, the rows are gates and ups in turn, and y has the activation of each pair.
+    """
 
     target: Target
     dtype: torch.dtype
@@ -48,6 +53,8 @@ class Problem:
     scale_rows: int = 1
     fp8_tokens: Fp8Tokens | None = None
     small_scales: bool = False
+    alternating: bool = False
+    glu: Glu | None = None
 
     @staticmethod
     def of(
@@ -72,13 +79,14 @@ class Problem:
             weight.element,
             weight.scale_rows,
             fp8_tokens,
-            weight.order == SMALL_SCALES,
+            has_small_scales(weight.order, dtype),
+            weight.order == ALTERNATING,
         )
 
     @property
     def many_scales(self) -> bool:
         """Whether each feature has its own scale in each of several groups."""
-        return self.scale_rows == 1 and self.group != WHOLE_ROW
+        return self.scale_rows == 1 and self.group != WHOLE_ROW and not self.alternating
 
     @property
     def is_mx(self) -> bool:
@@ -114,6 +122,14 @@ class Problem:
             if nested and self.chunks % chunks == 0:
                 return chunks
         return 1
+
+
+def glu_macros(glu: Glu) -> dict[str, int | str]:
+    """Return what `kernels/glu.h` needs to know."""
+    limit = 0 if math.isinf(glu.limit) else glu.limit
+    numbers = {"ALPHA": glu.alpha, "BETA": glu.beta, "LIMIT": limit}
+    floats = {name: f"float({number!r})" for name, number in numbers.items()}
+    return {"FUNCTION": glu.function.upper(), **floats}
 
 
 Launch = Callable[[Any, PreshuffledWeight, Tensor | None, Tensor], None]

@@ -1,6 +1,5 @@
 """What every backend of an MoE block is given, and the reference that defines its answer."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear
 
-from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
+from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem, glu_macros
 from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import PreshuffledWeight, unshuffle
 from vllm_ckq.layouts.experts import PreshuffledExperts
@@ -57,7 +56,6 @@ class MoeProblem:
     top_k: int
     glu: Glu
     weight_on_input: bool
-    alternating: bool = False
     fused: bool = True
 
     @staticmethod
@@ -75,7 +73,7 @@ class MoeProblem:
         down = Problem.of(experts.down, dtype, dequant, forms[1])
         up = replace(up, n=up.n // experts.count)
         down = replace(down, n=up.k + -up.k % ALIGNMENT)
-        return MoeProblem(up, down, experts.count, top_k, glu, weight_on_input, experts.alternating)
+        return MoeProblem(up, down, experts.count, top_k, glu, weight_on_input)
 
     def one(self, up: bool) -> Problem:
         """Return the first product or the second."""
@@ -84,15 +82,8 @@ class MoeProblem:
     @property
     def macros(self) -> dict[str, int | str]:
         """What the C++ kernels need to know."""
-        glu = self.glu
-        limit = 0 if math.isinf(glu.limit) else glu.limit
-        numbers = {"ALPHA": glu.alpha, "BETA": glu.beta, "LIMIT": limit}
-        return {
-            "TOP_K": self.top_k,
-            "WEIGHT_ON_INPUT": int(self.weight_on_input),
-            "FUNCTION": glu.function.upper(),
-            **{name: f"float({number!r})" for name, number in numbers.items()},
-        }
+        form = {"TOP_K": self.top_k, "WEIGHT_ON_INPUT": int(self.weight_on_input)}
+        return {**form, **glu_macros(self.glu)}
 
 
 Between = Callable[[Tensor], Tensor]

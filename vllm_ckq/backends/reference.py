@@ -1,5 +1,6 @@
 """The product in plain torch. It defines the right answer, and serves where there is no GPU."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,6 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from vllm_ckq.backends.base import Fp8Tokens, Launch, Problem
+from vllm_ckq.backends.moe import activate
+from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import Preshuffled, PreshuffledWeight, unshuffle
 from vllm_ckq.layouts.preshuffled import shuffle
 from vllm_ckq.weight import E2M1, MX_GROUP, MX_LARGEST, QuantizedWeight, from_codes
@@ -30,7 +33,15 @@ class Reference:
 
     def load(self, problem: Problem) -> Launch:
         """Return the product function."""
-        return _multiply
+        return _multiply if problem.glu is None else functools.partial(_gated, problem.glu)
+
+
+def _gated(
+    glu: Glu, x: Tensor | Preshuffled, weight: PreshuffledWeight, bias: Tensor | None, y: Tensor
+) -> None:
+    both = y.new_empty(len(y), weight.n, dtype=torch.float32)
+    _multiply(x, weight, bias, both)
+    y.copy_(activate(glu, both.unflatten(1, (-1, 2))))
 
 
 def _multiply(

@@ -6,13 +6,13 @@ alternate, so the lane that holds a pair of rows can apply the activation.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_ckq.layouts.orders import PANEL_ROWS
+from vllm_ckq.layouts.orders import ALTERNATING, PANEL_ROWS
 from vllm_ckq.layouts.preshuffled import PreshuffledWeight, preshuffle
 from vllm_ckq.weight import QuantizedWeight, as_bytes
 
@@ -21,17 +21,13 @@ Biases = tuple[Tensor, Tensor, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class PreshuffledExperts:
-    """What `preshuffle_experts` returns. Biases are [count, an expert's padded rows], or None.
-
-    With `alternating`, each panel of `gate_up` has one scale for its gates and one for its ups.
-    """
+    """What `preshuffle_experts` returns. Biases are [count, an expert's padded rows], or None."""
 
     gate_up: PreshuffledWeight
     down: PreshuffledWeight
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
     count: int
-    alternating: bool = False
 
     @property
     def hidden(self) -> int:
@@ -91,6 +87,33 @@ def _stacked(weights: Sequence[QuantizedWeight], ways: int) -> QuantizedWeight:
     )
 
 
+def _paired(gates_then_ups: Sequence[QuantizedWeight]) -> PreshuffledWeight:
+    weight, first = preshuffle(_stacked(gates_then_ups, 2)), gates_then_ups[0]
+    rows = first.block[0]
+    alike = rows >= first.shape[0] or rows % (PANEL_ROWS // 2) == 0
+    return replace(weight, order=ALTERNATING) if alike and weight.order == "fp8" else weight
+
+
+def can_pair(gate_up: QuantizedWeight) -> bool:
+    """Return whether the border between the gates and the ups below them cuts no block."""
+    return len(gate_up.scales) == 1 or gate_up.shape[0] % (2 * gate_up.block[0]) == 0
+
+
+def preshuffle_pairs(gate_up: QuantizedWeight) -> PreshuffledWeight:
+    """Reorder such a weight so that its gates and ups alternate."""
+    inner, rows = gate_up.shape[0] // 2, gate_up.block[0]
+
+    def half(index: int) -> QuantizedWeight:
+        def cut(part: Tensor) -> Tensor:
+            return part if len(part) == 1 else part.chunk(2)[index]
+
+        zeros = None if gate_up.zeros is None else cut(gate_up.zeros)
+        block = min(rows, inner), gate_up.block[1]
+        return QuantizedWeight(cut(gate_up.values), cut(gate_up.scales), block, zeros, scan=False)
+
+    return replace(_paired([half(0), half(1)]), n=2 * inner)
+
+
 def _joined_biases(biases: Sequence[Tensor]) -> Tensor:
     rows = [row[:, None] for bias in biases for row in bias.detach()]
     return _joined(rows, len(biases), PANEL_ROWS)[..., 0].contiguous()
@@ -128,7 +151,5 @@ def preshuffle_experts(
             raise ValueError(f"a bias must be {[count, width]} on {device}, not {found}")
     up_bias = _joined_biases(biases[:2]) if biases else None
     down_bias = _joined_biases(biases[2:]) if biases else None
-    gate_up, down = preshuffle(_stacked([*gates, *ups], 2)), preshuffle(_stacked(downs, 1))
-    rows = gates[0].block[0]
-    alternating = rows >= inner or rows % (PANEL_ROWS // 2) == 0
-    return PreshuffledExperts(gate_up, down, up_bias, down_bias, count, alternating)
+    gate_up, down = _paired([*gates, *ups]), preshuffle(_stacked(downs, 1))
+    return PreshuffledExperts(gate_up, down, up_bias, down_bias, count)

@@ -12,7 +12,7 @@ from vllm_ckq import nibbles
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E2M1, INT4
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 PANEL_ROWS = 64
 TILE_ROWS = 16
 CHUNK_K = 64
@@ -107,13 +107,26 @@ _FOR_TABLES = tuple(
 )
 SMALL_SCALES = "fp8-small-scales"
 """fp8's order, with the promise that no MX scale passes 2^7. That saves Hopper a multiplication."""
+MODERATE_SCALES = {"fp8": "fp8-moderate-scales", "fp4-nvidia": "fp4-moderate-scales"}
+"""Each key's order, with the promise that fp16 holds the MX weights: see `preshuffle`."""
+ALTERNATING = "fp8-alternating"
+"""fp8's order, with the promise that a panel's even rows share their scales, and so do its odd."""
 
 ORDERS |= {
     SMALL_SCALES: ORDERS["fp8"],
+    ALTERNATING: ORDERS["fp8"],
     "fp4-nvidia": replace(ORDERS["int4"], bits=_FOR_SHIFTS),
     "fp4": replace(ORDERS["int4"], bits=_FOR_TABLES),
     "fp4-mfma": replace(ORDERS["int4-mfma"], bits=_FOR_TABLES),
 }
+ORDERS |= {promising: ORDERS[plain] for plain, promising in MODERATE_SCALES.items()}
+
+
+def has_small_scales(order: str, dtype: torch.dtype) -> bool:
+    """Return whether an order's promise about MX scales is the one that kernels in `dtype` use."""
+    if dtype == torch.float16:
+        return order in MODERATE_SCALES.values()
+    return order in (SMALL_SCALES, MODERATE_SCALES["fp8"])
 
 
 def has_mfma(target: Target) -> bool:

@@ -18,7 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_ckq.layouts.orders import CHUNK_K, ORDERS, PANEL_ROWS, SMALL_SCALES, TILE_ROWS, order_for
+from vllm_ckq.layouts.orders import (
+    CHUNK_K,
+    MODERATE_SCALES,
+    ORDERS,
+    PANEL_ROWS,
+    SMALL_SCALES,
+    TILE_ROWS,
+    order_for,
+)
 from vllm_ckq.target import Target
 from vllm_ckq.weight import (
     E2M1,
@@ -26,6 +34,7 @@ from vllm_ckq.weight import (
     FP8_DTYPES,
     INT4,
     MX_GROUP,
+    MX_LARGEST,
     QuantizedWeight,
     as_bytes,
     from_codes,
@@ -36,6 +45,7 @@ WHOLE_ROW = 1 << 30
 
 _NEGATIVE_ZERO = 0x80
 _LARGEST_SMALL_SCALE = 127 + 7
+_LEAST_MODERATE_SCALE = 127 - 22  # An e4m3 group then peaks at a normal fp16 number.
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,13 +123,22 @@ def _scale_rows(weight: QuantizedWeight) -> int:
     return 1 if shared < TILE_ROWS or weight.values.dtype == INT4 or weight.is_mx else shared
 
 
+def _promising(matrix: Preshuffled) -> str:
+    """Return the order's name that says most about MX scales. Groups of zeros have the least."""
+    order, exponents, top = matrix.order, matrix.scales, int(matrix.scales.max())
+    if top > _LARGEST_SMALL_SCALE:
+        return order
+    in_range = MX_LARGEST[matrix.element] * 2.0 ** (top - 127) <= torch.finfo(torch.float16).max
+    if in_range and ((exponents >= _LEAST_MODERATE_SCALE) | (exponents == 0)).all():
+        return MODERATE_SCALES[order]
+    return SMALL_SCALES if order == "fp8" else order
+
+
 def preshuffle(weight: QuantizedWeight) -> PreshuffledWeight:
     """Reorder a weight for the kernels, on the device where it lies."""
     shuffled = shuffle(weight, _scale_rows(weight))
-    on_hopper = Target.of(shuffled.device).sm == 90
-    is_mxfp8 = weight.is_mx and shuffled.element in FP8_DTYPES
-    if on_hopper and is_mxfp8 and shuffled.scales.max() <= _LARGEST_SMALL_SCALE:
-        shuffled = replace(shuffled, order=SMALL_SCALES)
+    if weight.is_mx and Target.of(shuffled.device).sm == 90:
+        shuffled = replace(shuffled, order=_promising(shuffled))
     if shuffled.words.is_cuda:
         # Kernels read their weights before the kernel ahead of them in the stream has ended.
         torch.cuda.current_stream(shuffled.device).synchronize()

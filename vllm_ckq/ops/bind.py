@@ -37,7 +37,6 @@ def bind(kernel: Kernel, problem: Problem) -> Call:
         bias: Tensor | None,
         y: Tensor,
     ) -> None:
-        assert isinstance(x, Tensor)
-        launch(quantize(x, scale), weight, bias, y)
+        launch(quantize(x, scale) if isinstance(x, Tensor) else x, weight, bias, y)
 
     return call

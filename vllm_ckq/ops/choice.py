@@ -25,11 +25,16 @@ def uses_reference(problem: Problem, backend: str) -> bool:
 
 def fits_hopper(problem: Problem) -> bool:
     """Return whether all of Hopper's C++ kernels can serve. Some cut weights to x's dtype."""
-    return problem.target.sm == 90 and not problem.exceeds_dtype
+    return problem.target.sm == 90 and (problem.small_scales or not problem.exceeds_dtype)
 
 
 def _by_hoppers_rule(problem: Problem, backend: str) -> bool:
     return backend in ("auto", "hip") and fits_hopper(problem)
+
+
+def can_activate(problem: Problem, backend: str) -> bool:
+    """Return whether all the kernels that may be chosen heed the problem's `glu`."""
+    return _by_hoppers_rule(problem, backend) or uses_reference(problem, backend)
 
 
 def needs_timing(problem: Problem, backend: str) -> bool:

@@ -57,5 +57,5 @@ def choose(problem: MoeProblem, m: int, sort: bool) -> Experts:
     )
     if not quantizes:
         return Experts(replace(chosen, tile=_for_weights(problem, chosen.tile)), sort)
-    many_scales = (problem.up.many_scales and not problem.alternating) or problem.down.many_scales
+    many_scales = problem.up.many_scales or problem.down.many_scales
     return Experts(_MANY_SCALES if many_scales and chosen.tile.token_rows else chosen, sort)

@@ -80,16 +80,15 @@ def _linear(
     return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.n)
 
 
-_library = torch.library.Library("ckq", "DEF")
-_library.define(
-    "linear(Tensor x, Tensor words, Tensor scales, Tensor? zeros, int[] sizes, str order, "
+OPERANDS = (
+    "Tensor words, Tensor scales, Tensor? zeros, int[] sizes, str order, "
     "Tensor? bias, str backend, str dequant, "
-    "int[]? x_block=None, ScalarType? x_dtype=None, Tensor? x_scale=None) -> Tensor"
+    "int[]? x_block=None, ScalarType? x_dtype=None, Tensor? x_scale=None"
 )
+"""The operator's arguments after x."""
 
 
-def _operator(
-    x: Tensor,
+def unpacked(
     words: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
@@ -101,10 +100,11 @@ def _operator(
     x_block: tuple[int, int] | None = None,
     x_dtype: torch.dtype | None = None,
     x_scale: Tensor | None = None,
-) -> Tensor:
+) -> tuple[PreshuffledWeight, Tensor | None, ActivationFormat | None, tuple[str, str]]:
+    """Return the weight, bias, activations and settings that `OPERANDS` stand for."""
     weight = PreshuffledWeight(words, scales, zeros, *sizes, order)
     activations = ActivationFormat(x_block, x_dtype, x_scale) if x_dtype else None
-    return _linear(x, weight, bias, activations, (backend, dequant))
+    return weight, bias, activations, (backend, dequant)
 
 
 def _shape_only(
@@ -113,5 +113,7 @@ def _shape_only(
     return x.new_empty(*x.shape[:-1], sizes[0])
 
 
-_library.impl("linear", _operator, "CompositeExplicitAutograd")
+_library = torch.library.Library("ckq", "DEF")
+_library.define(f"linear(Tensor x, {OPERANDS}) -> Tensor")
+_library.impl("linear", lambda x, *rest: _linear(x, *unpacked(*rest)), "CompositeExplicitAutograd")
 torch.library.register_fake("ckq::linear", _shape_only, lib=_library)

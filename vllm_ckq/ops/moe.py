@@ -78,7 +78,7 @@ def moe(
         weights,
         expert_map,
         tensors,
-        [*sizes, experts.count, int(experts.alternating)],
+        [*sizes, experts.count],
         names,
         numbers,
         weight_on_input,
@@ -147,7 +147,7 @@ def _plan(
     experts: PreshuffledExperts, dtype: torch.dtype, top_k: int, options: _Options
 ) -> "Plan[MoeLaunch]":
     formats = format_key(experts.gate_up), format_key(experts.down), experts.count
-    key = (formats, experts.alternating, dtype, top_k, options)
+    key = (formats, dtype, top_k, options)
     if (plan := _plans.get(key)) is None:
         from vllm_ckq.ops.moe_plan import moe_plan  # It imports Triton: see `plan_for`.
 
@@ -243,7 +243,7 @@ def _operator(
     up_fields: list[Any] = [*tensors[:3], *sizes[:4], up_order]
     down_fields: list[Any] = [*tensors[3:6], *sizes[4:8], down_order]
     gate_up, down = PreshuffledWeight(*up_fields), PreshuffledWeight(*down_fields)
-    experts = PreshuffledExperts(gate_up, down, tensors[6], tensors[7], sizes[8], bool(sizes[9]))
+    experts = PreshuffledExperts(gate_up, down, tensors[6], tensors[7], sizes[8])
     glu, fp8 = Glu(function, *numbers), (element, (block[0], block[1]) if block else None)
     options = _Options(glu, weight_on_input, backend, dequant, *fp8)
     return _moe(x, Routes(ids, weights, expert_map), experts, options)

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from vllm_ckq.backends.base import Kernel, Problem
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.ops.bind import Call, bind
-from vllm_ckq.ops.choice import choose, needs_timing
+from vllm_ckq.ops.choice import can_activate, choose, needs_timing
 from vllm_ckq.ops.samples import with_moderate_scales
 from vllm_ckq.ops.tuning import tuned_table
 
@@ -54,6 +54,10 @@ class Plan(Generic[C]):
         """Return the kernel for `m` tokens."""
         return self._calls[bisect.bisect_left(self._bounds, m)]
 
+    def takes_fp8(self, m: int) -> bool:
+        """Return whether the kernel for `m` tokens reads them quantized."""
+        return bool(self.table[bisect.bisect_left(self._bounds, m)][1].takes_fp8)
+
     @property
     def summary(self) -> str:
         """Which family of kernels serves which numbers of tokens."""
@@ -70,6 +74,8 @@ class Plan(Generic[C]):
 
 def linear_plan(problem: Problem, backend: str, weight: PreshuffledWeight) -> Plan[Call]:
     """Return a linear layer's kernels, chosen by rule or by trial."""
+    if problem.glu and not can_activate(problem, backend):
+        raise ValueError(f"ckq has no {backend} kernel that activates on {problem.target.arch}")
     if needs_timing(problem, backend):
         table = tuned_table(problem, backend, with_moderate_scales(weight))
     else:

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
+from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import Preshuffled, PreshuffledWeight, stored_group
 from vllm_ckq.layouts.orders import ORDERS, order_for
 from vllm_ckq.ops.settings import Settings
@@ -119,17 +120,21 @@ def check_order(weight: PreshuffledWeight) -> None:
 
 
 def plan_for(
-    weight: PreshuffledWeight, dtype: torch.dtype, form: Fp8Tokens | None, settings: tuple[str, str]
+    weight: PreshuffledWeight,
+    dtype: torch.dtype,
+    form: Fp8Tokens | None,
+    settings: tuple[str, str],
+    glu: Glu | None = None,
 ) -> "Plan[Call]":
     """Return the kernels for the weight's shape and formats, and build them the first time."""
-    key = (format_key(weight), settings, dtype, form)
+    key = (format_key(weight), settings, dtype, form, glu)
     if (plan := _plans.get(key)) is None:
         # Importing Triton fixes its interpreter mode, which the CPU platform sets after our import.
         from vllm_ckq.ops.plan import linear_plan
 
         check_dtype(dtype)
         chosen = Settings(*settings)
-        problem = Problem.of(weight, dtype, chosen.dequant, form)
+        problem = dataclasses.replace(Problem.of(weight, dtype, chosen.dequant, form), glu=glu)
         check_order(weight)
         with torch.cuda.device_of(weight.words):
             plan = _plans[key] = linear_plan(problem, chosen.backend, weight)
@@ -144,11 +149,13 @@ def multiply(
     bias: Tensor | None,
     dtype: torch.dtype,
     settings: tuple[str, str],
+    glu: Glu | None = None,
 ) -> Tensor:
     """Return the product of checked operands, with x an aligned or preshuffled matrix."""
-    n, (weight, bias) = weight.n, aligned_columns(weight, bias)
-    plan, m = plan_for(weight, dtype, form, settings), x.shape[0]
-    y = weight.scales.new_empty(m, weight.n, dtype=dtype)
+    ways = 2 if glu else 1
+    n, (weight, bias) = weight.n // ways, aligned_columns(weight, bias)
+    plan, m = plan_for(weight, dtype, form, settings, glu), x.shape[0]
+    y = weight.scales.new_empty(m, weight.n // ways, dtype=dtype)
     if m:
         with torch.cuda.device_of(y):
             plan.call_for(m)(x, static_scale, weight, bias, y)

@@ -1,7 +1,8 @@
 """Every internal vLLM name that the quantization plugin uses. A vLLM upgrade starts here."""
 
 from vllm import envs
-from vllm.config import get_current_vllm_config
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
@@ -66,6 +67,7 @@ __all__ = [
     "AutoGPTQConfig",
     "BasevLLMParameter",
     "ChannelQuantScaleParameter",
+    "CompilationMode",
     "CompressedTensorsConfig",
     "Fp8Config",
     "FusedMoEKernel",
@@ -73,6 +75,7 @@ __all__ = [
     "FusedMoEMethodBase",
     "GptOssMxfp4Config",
     "INCConfig",
+    "InductorPass",
     "LinearBase",
     "LinearMethodBase",
     "LoRAExpertsMixin",

@@ -10,9 +10,12 @@ from torch.nn import Module
 from torch.nn.functional import pad
 
 from vllm_ckq.activations import ActivationFormat
+from vllm_ckq.backends.base import ALIGNMENT
 from vllm_ckq.layouts import PreshuffledWeight, preshuffle
+from vllm_ckq.layouts.experts import can_pair, preshuffle_pairs
 from vllm_ckq.ops.gather import gatherer
 from vllm_ckq.ops.linear import linear, warm_up
+from vllm_ckq.plugin import fusion
 from vllm_ckq.plugin import internals as vllm
 from vllm_ckq.plugin.linear_order import sorted_runs, stacked
 from vllm_ckq.plugin.method import CkqMethod, layout_of
@@ -51,8 +54,16 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         loader = head_loader(layer) if is_head else attributes["weight_loader"]
         self.shard.register(layer, self.prefix, loader)
         self.sorter = self._sorter(input_size, self.shard.columns(layer))
+        fuses = self.settings["backend"] in ("auto", "hip") and fusion.install()
+        self.paired = fuses and fusion.expects_activation(self.prefix) and self._can_pair(layer)
         # MLA reads it, and replicated layers lack it.
         layer.input_size_per_partition = input_size_per_partition
+
+    def _can_pair(self, layer: Any) -> bool:
+        """Return whether gates and ups may alternate, so that a kernel can activate them."""
+        scheme, (inner, *others) = self.scheme, self.shard.outputs
+        by_rule = not (scheme.is_mx and self.shard.dtype == torch.float16)
+        return others == [inner] and inner % ALIGNMENT == 0 and by_rule and not layer.has_bias
 
     def _sorted_runs(self, layer: Module) -> list[tuple[QuantizedWeight, Tensor]]:
         """Return weights and the columns of x that each takes, or nothing if x needs no order."""
@@ -80,8 +91,9 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
             whole, self.runs = (
                 stacked([w for w, _ in runs]) if runs else (self.shard.read(layer), [])
             )
-            weight = preshuffle(whole)
-            self._hold_layout(weight)
+            self.paired = self.paired and len(runs) < 2 and can_pair(whole)
+            weight = preshuffle_pairs(whole) if self.paired else preshuffle(whole)
+            self._hold_layout(self.shard.dtype, weight)
             input_scale = self._joint_input_scale(layer)
         if self.sorter is not None and runs:
             orders = torch.stack([columns for _, columns in runs]).int()
@@ -127,9 +139,10 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         weight = PreshuffledWeight(words, scales, zeros, *self.layout)
         options: dict[str, Any] = {"activations": self._activations(layer), **self.settings}
         if self.sorter is not None and self.runs:
-            return self._apply_sorted(x, getattr(layer, self.sorter.name), weight, bias, options)
-        x = pad(x, (self.lead, 0)) if self.lead else x
-        return linear(x, weight, bias, **options)
+            y = self._apply_sorted(x, getattr(layer, self.sorter.name), weight, bias, options)
+        else:
+            y = linear(pad(x, (self.lead, 0)) if self.lead else x, weight, bias, **options)
+        return fusion.apart(y) if self.paired else y
 
     def _apply_sorted(
         self,

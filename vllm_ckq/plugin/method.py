@@ -8,6 +8,7 @@ import torch
 
 from vllm_ckq.formats import Scheme
 from vllm_ckq.layouts import PreshuffledWeight
+from vllm_ckq.layouts.orders import has_small_scales
 from vllm_ckq.plugin import internals as vllm
 from vllm_ckq.plugin.settings import current_settings, layouts_in_cache_key
 from vllm_ckq.plugin.sorter import Sorter
@@ -33,7 +34,7 @@ class CkqMethod:
         self.prefix, self.scheme = prefix, scheme
         self.settings: dict[str, Any] = current_settings().for_kernels()
         self._dtypes: tuple[torch.dtype, ...] | None = None
-        self._orders: list[str] | None = None
+        self._small: list[bool] | None = None
         self._cache_key = layouts_in_cache_key() if scheme.order or scheme.is_mx else {}
         self._sorters: list[Sorter] = []
 
@@ -52,16 +53,17 @@ class CkqMethod:
         except ValueError as error:
             raise ValueError(f"ckq cannot load {self.prefix}: {error}") from error
 
-    def _hold_layout(self, *weights: PreshuffledWeight) -> None:
+    def _hold_layout(self, dtype: torch.dtype, *weights: PreshuffledWeight) -> None:
         """Graphs are built on the first load's layout, and vLLM caches them on disk."""
         dtypes = tuple(t.dtype for weight in weights for t in (weight.words, weight.scales))
         if self._dtypes not in (None, dtypes):
             raise ValueError(f"reloaded tensors must be {self._dtypes}, as graphs hold them")
-        orders = [weight.order for weight in weights]
-        if self._orders not in (None, orders):
-            raise ValueError("reloaded MX scales must pass 2^7 if and only if the first ones did")
-        self._dtypes, self._orders = dtypes, orders
-        self._cache_key[self.prefix] = f"{orders} {[sorter.decisions for sorter in self._sorters]}"
+        small = [has_small_scales(weight.order, dtype) for weight in weights]
+        if self._small not in (None, small):
+            limit = "leave fp16's range" if dtype == torch.float16 else "pass 2^7"
+            raise ValueError(f"reloaded MX scales must {limit} if and only if the first ones did")
+        self._dtypes, self._small = dtypes, small
+        self._cache_key[self.prefix] = f"{small} {[sorter.decisions for sorter in self._sorters]}"
 
     def _announce(self, sizes: str, scheme: Scheme, kernels: str) -> None:
         log_once("ckq serves %s [%s, %s] with %s", self.prefix, sizes, scheme.summary, kernels)

@@ -106,13 +106,12 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
             outer, columns, inner = self._sortings(layer)
             with naming_non_finite(loaded):
                 experts = preshuffled(layer, self.shards, outer, inner, self.dtype)
-            self._hold_layout(experts.gate_up, experts.down)
+            self._hold_layout(self.dtype, experts.gate_up, experts.down)
         self.order_name = None
         if columns is not None and self.scheme.order:
             self.order_name = STEMS[0] + self.scheme.order.name
             vllm.replace_parameter(layer, self.order_name, columns)
         halves = (experts.gate_up, experts.gate_up_bias), (experts.down, experts.down_bias)
-        self.alternating = experts.alternating
         self.layouts = [
             (self._names(s), layout_of(w)) for s, (w, _) in zip(self.shards, halves, strict=True)
         ]
@@ -162,7 +161,7 @@ class CkqMoEMethod(CkqMethod, vllm.FusedMoEMethodBase):
             weights.append(PreshuffledWeight(held[0], held[1], held[2], *layout))
             biases.append(held[3])
         return PreshuffledExperts(
-            weights[0], weights[1], biases[0], biases[1], self.shards[0].count, self.alternating
+            weights[0], weights[1], biases[0], biases[1], self.shards[0].count
         )
 
     def apply(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_ckq.backends.base import Problem
+from vllm_ckq.backends.base import Problem, glu_macros
 from vllm_ckq.backends.hip import clang
 from vllm_ckq.cache import cached
 from vllm_ckq.layouts import CHUNK_K
@@ -41,6 +41,8 @@ def compile_kernel(source: str, problem: Problem, macros: Mapping[str, int | str
         "GROUP": problem.group,
         "ZEROS": int(problem.has_zeros),
     }
+    if problem.glu:
+        formats |= glu_macros(problem.glu)
     if not problem.target.sm:
         formats |= {"RAGGED": int(problem.k % CHUNK_K != 0), "DEQUANT": problem.dequant.upper()}
     lines = [f"#define {name} {value}" for name, value in {**formats, **macros}.items()]

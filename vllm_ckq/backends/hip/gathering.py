@@ -55,7 +55,7 @@ class Gathering:
     def build(self, problem: MoeProblem, up: bool) -> bytes:
         """Return the binary of one product."""
         one = problem.one(up)
-        form = {"GATED": up, "ALTERNATING": up and problem.alternating, "RAGGED": one.k % CHUNK_K}
+        form = {"GATED": up, "RAGGED": one.k % CHUNK_K}
         macros = {**self.tile.macros(one, self._loaders, self.narrower), **problem.macros}
         macros |= {name: int(bool(holds)) for name, holds in form.items()}
         return self.tile.build("wgmma_experts.cu", one, macros)

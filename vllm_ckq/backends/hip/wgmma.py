@@ -55,8 +55,8 @@ def tensor_map(
     return driver.active.utils.fill_tma_descriptor_tiled(start, *layout, shape, strides, 0)
 
 
-def _matrix_map(matrix: Tensor, rows: int) -> object:
-    return tensor_map(matrix.data_ptr(), matrix.shape, matrix.stride(), (rows, CHUNK_K))
+def _matrix_map(matrix: Tensor, rows: int, columns: int) -> object:
+    return tensor_map(matrix.data_ptr(), matrix.shape, matrix.stride(), (rows, columns))
 
 
 @dataclass(frozen=True)
@@ -154,10 +154,10 @@ class Wgmma:
             "THREADS": 32 * self.warps(loaders),
             "SHARED_BYTES": self.shared_bytes,
             "EACH_WIDTH(X)": " ".join(self._instruction(problem, width) for width in widths),
-            "SMALL_SCALES": int(problem.small_scales),
+            "SMALL_SCALES": int(problem.small_scales and not problem.exceeds_dtype),
             "EXPANDED": 0,
-            "GATED": 0,
-            "ALTERNATING": 0,
+            "GATED": int(problem.glu is not None),
+            "ALTERNATING": int(problem.alternating),
         }
 
     def build(self, source: str, problem: Problem, macros: Macros) -> bytes:
@@ -174,10 +174,10 @@ class Wgmma:
     def _band_tokens(self, problem: Problem) -> int:
         return _BAND_BYTES // (2 * problem.k)
 
-    def _operands(self, x: Any, y: Tensor) -> tuple[object, ...]:
-        """Return the arguments that describe x and y."""
-        x_map = _matrix_map(x, self.tokens // self.sharers)
-        return x_map, _matrix_map(y, self.tokens) if self.staged else x_map
+    def _operands(self, x: Any, y: Tensor, results: int) -> tuple[object, ...]:
+        """Return the arguments that describe x and y, in which a panel has `results` columns."""
+        x_map = _matrix_map(x, self.tokens // self.sharers, CHUNK_K)
+        return x_map, _matrix_map(y, self.tokens, results) if self.staged else x_map
 
     def load(self, problem: Problem) -> Launch:
         """Put the binary on the current device."""
@@ -189,6 +189,7 @@ class Wgmma:
         resident = target.processors * self.blocks // self.sharers
         band = max(1, self._band_tokens(problem) // self.tokens)
         splits = min(self.splits, problem.chunks // problem.step_chunks(self.chunks))
+        results = PANEL_ROWS // 2 if problem.glu else PANEL_ROWS
 
         def launch(x: Any, weight: PreshuffledWeight, bias: Tensor | None, y: Tensor) -> None:
             m = y.shape[0]
@@ -196,7 +197,8 @@ class Wgmma:
             pointers = map(address, (weight.words, weight.scales, weight.zeros, bias, y))
             sizes = (m, weight.n, problem.chunks, splits, band)
             clusters = tiles if splits > 1 else min(tiles, resident)
-            function(clusters, splits * self.sharers, *self._operands(x, y), *pointers, *sizes)
+            operands = self._operands(x, y, results)
+            function(clusters, splits * self.sharers, *operands, *pointers, *sizes)
 
         return launch
 
@@ -242,5 +244,5 @@ class Fp8Wgmma(Wgmma):
         """A weight is as large as a token here, so one wave's tiles should be near a square."""
         return max(1024, 2 * _BAND_BYTES // problem.k)
 
-    def _operands(self, x: Any, y: Tensor) -> tuple[object, ...]:
-        return x.words.data_ptr(), x.scales.data_ptr(), _matrix_map(y, self.stored_rows)
+    def _operands(self, x: Any, y: Tensor, results: int) -> tuple[object, ...]:
+        return x.words.data_ptr(), x.scales.data_ptr(), _matrix_map(y, self.stored_rows, results)

@@ -47,37 +47,28 @@ def _encode(
 
 
 @triton.jit
-def quantize(
-    x: tl.tensor,
+def write_span(
+    values: tl.tensor,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    start: tl.tensor,
+    k: tl.tensor,
     static_scale: tl.tensor,
     words: tl.tensor,
     scales: tl.tensor,
-    x_stride: tl.tensor,
-    m: tl.tensor,
-    k: tl.tensor,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
     STATIC: tl.constexpr,
     E5M2: tl.constexpr,
     FNUZ: tl.constexpr,
     SM: tl.constexpr,
 ) -> None:
-    """Write one span of ROWS tokens. Tokens past M repeat the last."""
+    """Quantize a tile's span, whose first step is `values`. Further steps are read from `rows`."""
+    ROWS: tl.constexpr = values.shape[0]
+    STEP: tl.constexpr = values.shape[1]
     SPAN: tl.constexpr = STEP if STATIC or GROUP <= STEP else GROUP
     GROUPS: tl.constexpr = (STEP + GROUP - 1) // GROUP
-    chunks, spans = tl.cdiv(k, 64), (k - 1) // SPAN + 1
-    groups = (k - 1) // GROUP + 1
-    tile, start = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
-    end = tl.minimum(start + SPAN, k)
-    token = tile * ROWS + tl.arange(0, ROWS)
-    panel, row = (tile * ROWS // 64).to(tl.int64), token % 64
-    rows = x + tl.minimum(token, m - 1).to(tl.int64)[:, None] * x_stride
-    if SM >= 90:  # The GEMM behind may fetch its weights meanwhile.
-        gdc_launch_dependents()
-        gdc_wait()
-
-    values = _load(rows, start, end, STEP)
+    chunks, groups, end = tl.cdiv(k, 64), (k - 1) // GROUP + 1, tl.minimum(start + SPAN, k)
+    panel, row = (tile * ROWS // 64).to(tl.int64), (tile * ROWS + tl.arange(0, ROWS)) % 64
     if STATIC:
         scale = tl.load(static_scale).broadcast_to(ROWS, GROUPS)
     else:
@@ -105,6 +96,38 @@ def quantize(
         codes = _encode(scaled, E5M2, FNUZ, SM > 0).reshape(ROWS, STEP // 64, 8, 4, 2)
         codes = codes.permute(0, 1, 3, 2, 4).reshape(ROWS, STEP // 64, 4, 16)
         tl.store(words + first * 64, codes, first + chunk * 64 < end)
+
+
+@triton.jit
+def quantize(
+    x: tl.tensor,
+    static_scale: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    x_stride: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    STATIC: tl.constexpr,
+    E5M2: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Write one span of ROWS tokens. Tokens past M repeat the last."""
+    SPAN: tl.constexpr = STEP if STATIC or GROUP <= STEP else GROUP
+    spans = (k - 1) // SPAN + 1
+    tile, start = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
+    token = tile * ROWS + tl.arange(0, ROWS)
+    rows = x + tl.minimum(token, m - 1).to(tl.int64)[:, None] * x_stride
+    if SM >= 90:  # The GEMM behind may fetch its weights meanwhile.
+        gdc_launch_dependents()
+        gdc_wait()
+    values = _load(rows, start, tl.minimum(start + SPAN, k), STEP)
+    write_span(
+        values, rows, tile, start, k, static_scale, words, scales, GROUP, STATIC, E5M2, FNUZ, SM
+    )
 
 
 class _Tile(NamedTuple):
@@ -138,9 +161,18 @@ def compile_quantizer(problem: Problem, form: Fp8Tokens) -> dict[_Tile, Any]:
     }
 
 
+def empty_tokens(x: Tensor, k: int, form: Fp8Tokens) -> Preshuffled:
+    """Return room for the first `k` columns of x, quantized."""
+    m = x.shape[0]
+    panels, chunks, groups = -(-m // PANEL_ROWS), -(-k // CHUNK_K), -(-k // form.group)
+    words = x.new_empty(panels, chunks, PANEL_ROWS * CHUNK_K, dtype=form.element)
+    scales = x.new_empty(panels, groups, PANEL_ROWS, dtype=torch.float32)
+    return Preshuffled(words, scales, None, m, k, form.group, 1, "fp8")
+
+
 def load_quantizer(problem: Problem, form: Fp8Tokens) -> Quantize:
     """Put the binaries on the current device."""
-    kernels, groups = compile_quantizer(problem, form), -(-problem.k // form.group)
+    kernels = compile_quantizer(problem, form)
     longest = 0 if form.source == "static" else form.group
     versions = [
         (on_device(kernels[tile]), tile, _constants(problem, form, tile)) for tile in _tiles(form)
@@ -149,13 +181,11 @@ def load_quantizer(problem: Problem, form: Fp8Tokens) -> Quantize:
     def launch(x: Tensor, static_scale: Tensor | None) -> Preshuffled:
         m, k = x.shape
         kernel, tile, constants = versions[m * k > _FEW_ELEMENTS]
-        panels = -(-m // PANEL_ROWS)
-        words = x.new_empty(panels, problem.chunks, PANEL_ROWS * CHUNK_K, dtype=torch.uint8)
-        scales = x.new_empty(panels, groups, PANEL_ROWS, dtype=torch.float32)
+        tokens = empty_tokens(x, problem.k, form)
+        words, scales = tokens.words.view(torch.uint8), tokens.scales
         tensors = (x, scales if static_scale is None else static_scale, words, scales)
         programs = -(-m // tile.rows) * -(-k // max(tile.step, longest))
         kernel[programs, 1, 1](*tensors, x.stride(0), m, k, *constants)
-        values = words.view(form.element)
-        return Preshuffled(values, scales, None, m, problem.k, form.group, 1, "fp8")
+        return tokens
 
     return launch

@@ -1,0 +1,39 @@
+"""The float64 answers of linear layers with their neighbours."""
+
+import torch
+from torch.nn.functional import gelu, silu
+
+from tests.cases import assert_right, exact
+from vllm_ckq.layouts.experts import preshuffle_pairs
+
+FUNCTIONS = {"silu": silu, "gelu": gelu, "gelu_tanh": lambda x: gelu(x, approximate="tanh")}
+EPSILON = 1e-5
+
+
+def assert_close(y, expected, roundings=1, fp8_unit=False):
+    """`expected` is float64, and the way to y may round to its dtype several times."""
+    assert_right(y, expected, torch.eye(y.shape[-1]).to(expected), None, fp8_unit, roundings)
+
+
+def activated(x, weight, function="silu"):
+    """The weight has its gates above its ups."""
+    gate, up = (x.double() @ exact(weight).T).chunk(2, -1)
+    return FUNCTIONS[function](gate) * up
+
+
+def normed(x, residual, gain):
+    total = x.double() + residual.double()
+    return total * (total.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * gain.double(), total
+
+
+def operands(shuffled, activations=None, backend="auto"):
+    """Return the arguments of `torch.ops.ckq.linear` after x."""
+    sizes = [shuffled.n, shuffled.k, shuffled.group, shuffled.scale_rows]
+    stored = shuffled.words, shuffled.scales, shuffled.zeros, sizes, shuffled.order
+    form = (activations.block, activations.dtype, activations.scale) if activations else ()
+    return *stored, None, backend, "auto", *form
+
+
+def gated(x, weight, function, activations=None):
+    rest = operands(preshuffle_pairs(weight), activations)
+    return torch.ops.ckq.fused_linear(x, None, None, 0.0, function, *rest)[0]

@@ -1,0 +1,122 @@
+"""The compile pass on traced graphs, inside the process of `test_layers.py`."""
+
+import functools
+import os
+from unittest import mock
+
+import torch
+
+from tests import checkpoints
+from tests.cases import exact, random_weight
+from tests.fused_cases import EPSILON, FUNCTIONS, activated, assert_close, normed
+from tests.layers import finish, load, make_layer
+
+CONFIG, HIDDEN, INNER = checkpoints.compressed_tensors_config(32, False), 96, 104
+
+
+def _random(n, k):
+    return random_weight(n, k, 32, True, torch.float16, scale=0.02)
+
+
+def _mlp(prefix="model.layers.0.mlp.gate_up_proj"):
+    """Return both layers as they load where the pass is installed, and their weights."""
+    from vllm_ckq.plugin import fusion
+
+    options = {"params_dtype": torch.float16, "return_bias": False}
+    weights = _random(2 * INNER, HIDDEN), _random(HIDDEN, INNER)
+    with mock.patch.object(fusion, "install", return_value=True):
+        kind = "MergedColumnParallelLinear"
+        gate_up = make_layer(kind, CONFIG, HIDDEN, [INNER] * 2, prefix=prefix, **options)
+        down = make_layer("ReplicatedLinear", CONFIG, INNER, HIDDEN, **options)
+    layers = zip((gate_up, down), weights, strict=True)
+    return [finish(load(one, checkpoints.compressed_tensors(w))) for one, w in layers], weights
+
+
+def _rewritten(function, *inputs):
+    """Return the result after the pass, and the names of the operators that are left."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
+
+    from vllm_ckq.plugin.fusion import Fusion
+
+    calls = []
+
+    def rewrite(module, _):
+        Fusion()(module.graph)
+        module.graph.eliminate_dead_code()
+        module.graph.lint()
+        module.recompile()
+        names = (getattr(node.target, "_name", "") for node in module.graph.nodes)
+        calls.extend(name for name in names if name.startswith("ckq"))
+        return module
+
+    backend = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
+    torch.compiler.reset()
+    with torch.no_grad(), mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"):
+        return torch.compile(function, backend=backend, fullgraph=True)(*inputs), calls
+
+
+def _glu(function, both):
+    return FUNCTIONS[function](both[..., :INNER]) * both[..., INNER:]
+
+
+def _norm(x, residual, gain):
+    return torch.ops.vllm_ir.fused_add_rms_norm(x, residual, gain, EPSILON)
+
+
+def _inputs():
+    return [torch.randn(shape).half() for shape in ((5, HIDDEN), (5, HIDDEN), HIDDEN)]
+
+
+def check_an_mlp_with_its_norms_becomes_three_calls():
+    (gate_up, down), weights = _mlp()
+
+    def block(function, x, residual, gain):
+        x, residual = _norm(x, residual, gain)
+        return _norm(down(_glu(function, gate_up(x))), residual, gain)
+
+    for function in FUNCTIONS:
+        inputs = _inputs()
+        found, calls = _rewritten(functools.partial(block, function), *inputs)
+        assert calls == ["ckq::fused_linear", "ckq::linear", "ckq::add_norm"], calls
+        x, residual = normed(*inputs)
+        y = activated(x, weights[0], function) @ exact(weights[1]).T
+        for one, expected in zip(found, normed(y, residual, inputs[2]), strict=True):
+            assert_close(one, expected, 2)
+
+
+def check_what_has_other_readers_stays_apart():
+    (gate_up, _), (weight, _) = _mlp()
+
+    def block(x, residual, gain):
+        x, residual = _norm(x, residual, gain)
+        both = gate_up(x)
+        return x, both, _glu("silu", both)
+
+    inputs = _inputs()
+    (x, both, y), calls = _rewritten(block, *inputs)
+    assert calls == ["ckq::linear"], calls
+    assert_close(both, x.double() @ exact(weight).T)
+    assert_close(y, activated(x, weight), 2)
+
+
+def check_an_unknown_activation_or_a_computed_gain_stays_apart():
+    (gate_up, _), (weight, _) = _mlp()
+
+    def block(x, residual, gain):
+        return _glu("silu", gate_up(_norm(x, residual, gain + 1)[0]).clamp(max=0.5))
+
+    x, residual, gain = _inputs()
+    y, calls = _rewritten(block, x, residual, gain)
+    assert calls == ["ckq::linear"], calls
+    both = normed(x, residual, gain + 1)[0] @ exact(weight).T
+    assert_close(y, _glu("silu", both.clamp(max=0.5)), 2)
+
+
+def check_only_a_decoders_own_mlp_is_paired():
+    for prefix, paired in [
+        ("language_model.model.layers.3.mlp.gate_up_proj", True),
+        ("model.layers.3.mlp.shared_experts.gate_up_proj", False),
+        ("vision_tower.layers.3.mlp.gate_up_proj", False),
+    ]:
+        assert _mlp(prefix)[0][0].quant_method.paired == paired, prefix

@@ -1,0 +1,97 @@
+"""A linear layer together with its neighbours, as operators that `plugin/fusion.py` puts in graphs.
+
+`ckq::add_norm` gives the RMS norm of x + residual, and that sum. `ckq::fused_linear` gives a
+product and the same sum. With a residual, it multiplies the norm instead of x. With a function, its
+weight comes from `preshuffle_pairs`, and it gives the activation of the gates and ups.
+"""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vllm_ckq.backends.base import Fp8Tokens
+from vllm_ckq.glu import FUNCTIONS, Glu
+from vllm_ckq.layouts import Preshuffled
+from vllm_ckq.ops.linear import OPERANDS, unpacked
+from vllm_ckq.ops.product import aligned, check_operands, multiply, plan_for, token_form, widened
+from vllm_ckq.target import Target
+
+if TYPE_CHECKING:
+    from vllm_ckq.backends.triton.norm import Norm
+
+_GLUS = {function: Glu(function) for function in FUNCTIONS}
+
+
+@functools.cache
+def _norms(
+    device: torch.device, dtype: torch.dtype, k: int, epsilon: float, form: Fp8Tokens | None
+) -> tuple["Norm", "Norm"]:
+    """Return the kernels for a product that takes 16 bits, and for one that takes fp8."""
+    from vllm_ckq.backends.triton.norm import can_quantize, load_norm  # See `plan_for`.
+
+    load = functools.partial(load_norm, Target.of(device), dtype, k, epsilon)
+    plain = load(None)
+    return plain, load(form) if form and can_quantize(form) else plain
+
+
+def _rows(x: Tensor) -> Tensor:
+    return aligned(x if x.ndim == 2 else x.flatten(0, -2))
+
+
+def _add_norm(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    with torch.cuda.device_of(x):
+        norm = _norms(x.device, x.dtype, len(gain), epsilon, None)[0]
+        y, total = norm(_rows(x), _rows(residual), gain, None)
+    assert isinstance(y, Tensor)
+    return y.view(x.shape), total.view(x.shape)
+
+
+def _fused_linear(
+    x: Tensor,
+    residual: Tensor | None,
+    gain: Tensor | None,
+    epsilon: float,
+    function: str | None,
+    *operands: Any,
+) -> tuple[Tensor, Tensor]:
+    weight, bias, activations, settings = unpacked(*operands)
+    check_operands(x, weight, bias, x.dtype)
+    form, rows = token_form(activations, weight), _rows(x)
+    glu = _GLUS[function] if function else None
+    scale = activations.scale if activations else None
+    tokens: Tensor | Preshuffled
+    if residual is None or gain is None:
+        tokens, total = rows, x.new_empty(0)
+    else:
+        quantized = plan_for(widened(weight), x.dtype, form, settings, glu).takes_fp8(len(rows))
+        with torch.cuda.device_of(x):
+            norm = _norms(x.device, x.dtype, weight.k, epsilon, form)[quantized]
+            tokens, total = norm(rows, _rows(residual), gain, scale)
+        total = total.view(x.shape)
+    y = multiply(tokens, form, scale, weight, bias, x.dtype, settings, glu)
+    return y.view(*x.shape[:-1], y.shape[1]), total
+
+
+def _shapes_only(
+    x: Tensor, residual: Tensor | None, gain: object, epsilon: float, function: object, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    n = rest[3][0] // (2 if function else 1)
+    return x.new_empty(*x.shape[:-1], n), x.new_empty(0 if residual is None else x.shape)
+
+
+_library = torch.library.Library("ckq", "FRAGMENT")
+_library.define(
+    "add_norm(Tensor x, Tensor residual, Tensor gain, float epsilon) -> (Tensor, Tensor)"
+)
+_library.define(
+    "fused_linear(Tensor x, Tensor? residual, Tensor? gain, float epsilon, str? function, "
+    f"{OPERANDS}) -> (Tensor, Tensor)"
+)
+_library.impl("add_norm", _add_norm, "CompositeExplicitAutograd")
+_library.impl("fused_linear", _fused_linear, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "ckq::add_norm", lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)), lib=_library
+)
+torch.library.register_fake("ckq::fused_linear", _shapes_only, lib=_library)

@@ -17,7 +17,15 @@ import vllm_ckq
 from bench import layers, sides, timing
 from vllm_ckq import Glu, QuantizedWeight
 from vllm_ckq.plugin.standalone import engine_config, finish_loading
-from vllm_ckq.synthetic import DEVICE, GPT_OSS_20B, MOE_MODELS, AnyFormat, Model, stored_tensors
+from vllm_ckq.synthetic import (
+    DEVICE,
+    GPT_OSS_20B,
+    MOE_MODELS,
+    AnyFormat,
+    Model,
+    stored_bytes,
+    stored_tensors,
+)
 
 Block = Callable[[Tensor, Tensor], Tensor]
 """Called with x and the router's logits."""
@@ -26,6 +34,7 @@ PEERS = {
     "w4a16": ("humming", "marlin"),
     "fp8": ("deep_gemm", "triton"),
     "mxfp4": ("humming", "marlin", "triton_unfused"),
+    "mxfp8": ("humming", "marlin"),
 }
 """vLLM's fastest `--moe-backend` choices for each format. For MXFP4, all keep x in 16 bits."""
 _GPT_OSS_PEERS = (*PEERS["mxfp4"], "triton")  # Its fused kernel has gpt-oss's activation alone.
@@ -39,32 +48,37 @@ _TOLERANCE, _PEER_TOLERANCE, _FP8_TOLERANCE = 2 * timing.TOLERANCE, 3e-2, 0.12
 
 @dataclass(frozen=True)
 class Experts:
-    """Each expert's weights by the name of their matrix, and the [E, N] biases in that order."""
+    """Each expert's weights by the name of their matrix, and the [E, N] biases in that order.
+
+    After the first `distinct` experts, they repeat.
+    """
 
     weights: Mapping[str, Sequence[QuantizedWeight]]
     biases: tuple[Tensor, Tensor, Tensor] | None
     glu: Glu
+    distinct: int
 
     @classmethod
-    def random(cls, model: Model, form: AnyFormat) -> "Experts":
-        """Draw the experts of one block."""
-        weights = {
-            name: [form.random_weight(*shape) for _ in range(model.experts)]
-            for name, shape in model.mlp.items()
-        }
+    def random(cls, model: Model, form: AnyFormat, distinct: int | None = None) -> "Experts":
+        """Draw the experts of one block, by default all different."""
+        distinct = distinct or model.experts
+        sources = [expert % distinct for expert in range(model.experts)]
+        weights = {}
+        for name, shape in model.mlp.items():
+            drawn = [form.random_weight(*shape) for _ in range(distinct)]
+            weights[name] = [drawn[source] for source in sources]
         if not model.is_gpt_oss:
-            return cls(weights, None, Glu())
+            return cls(weights, None, Glu(), distinct)
         gate, up, down = (
-            _BIAS_SPREAD * torch.randn(model.experts, n, device=DEVICE, dtype=form.dtype)
+            _BIAS_SPREAD * torch.randn(distinct, n, device=DEVICE, dtype=form.dtype)[sources]
             for n, _ in model.mlp.values()
         )
-        return cls(weights, (gate, up, down), Glu(alpha=1.702, beta=1.0, limit=7.0))
+        return cls(weights, (gate, up, down), Glu(alpha=1.702, beta=1.0, limit=7.0), distinct)
 
-    @property
+    @functools.cached_property
     def bytes_each(self) -> int:
         """The stored size of one expert's weights."""
-        firsts = (matrices[0] for matrices in self.weights.values())
-        return sum(t.nbytes for weight in firsts for t in stored_tensors(weight).values())
+        return stored_bytes(matrices[0] for matrices in self.weights.values())
 
     def output(self, expert: int, x: Tensor) -> Tensor:
         """Return one expert's output in fp32."""
@@ -74,6 +88,11 @@ class Experts:
         gates = (x @ gate.T + gate_bias).clamp(max=self.glu.limit)
         ups = (x @ up.T + up_bias).clamp(-self.glu.limit, self.glu.limit) + self.glu.beta
         return (gates * (self.glu.alpha * gates).sigmoid() * ups) @ down.T + down_bias
+
+
+def peers_of(format_name: str, model: Model) -> tuple[str, ...]:
+    """Return the peers for a model's block."""
+    return _GPT_OSS_PEERS if model.is_gpt_oss else PEERS[format_name]
 
 
 def _api_block(model: Model, form: AnyFormat, plain: Experts) -> Block:
@@ -117,11 +136,12 @@ def _loaded_block(config: Any, model: Model, experts: Experts, prefix: str) -> A
                 parameter, shard = getattr(block.routed_experts, name), name.partition("_")[0]
                 parameter.weight_loader(parameter, tensor, name, f"gpt_oss_{shard}", expert)
         return block
+    tensors_of = functools.cache(stored_tensors)  # Experts may repeat.
     stored = (
         (f"{expert}.{matrix}.{name}", tensor)
         for matrix, weights in experts.weights.items()
         for expert, weight in enumerate(weights)
-        for name, tensor in stored_tensors(weight).items()
+        for name, tensor in tensors_of(weight).items()
     )
     list(block.routed_experts.load_weights(stored))
     return block
@@ -132,13 +152,15 @@ def _in_engine(config: Any, layer: Block, x: Tensor, logits: Tensor) -> Tensor:
         return layer(x, logits)
 
 
-def build(side: str, model: Model, form: AnyFormat, experts: Experts) -> list[Block]:
+def build(
+    side: str, model: Model, form: AnyFormat, experts: Experts, copies: int = _COPIES
+) -> list[Block]:
     """Return several blocks, each with its own copy of the weights."""
     if side == "ckq-api":
-        return [_api_block(model, form, experts) for _ in range(_COPIES)]
+        return [_api_block(model, form, experts) for _ in range(copies)]
     flags = {"quantization": "ckq"} if side == "ckq" else {"moe_backend": side}
     with engine_config(model, form, **flags) as config:
-        prefixes = (f"model.layers.{index}.mlp.experts" for index in range(_COPIES))
+        prefixes = (f"model.layers.{index}.mlp.experts" for index in range(copies))
         blocks = [_loaded_block(config, model, experts, prefix) for prefix in prefixes]
         sides.require_ours(block.routed_experts for block in blocks if side == "ckq")
         finish_loading(config, torch.nn.ModuleList(blocks))
@@ -157,9 +179,11 @@ def answer(model: Model, experts: Experts, x: Tensor, logits: Tensor) -> Tensor:
     """Return the block's output in fp32."""
     chosen, ids = logits.float().topk(model.top_k)
     shares, total = chosen.softmax(1), torch.zeros_like(x, dtype=torch.float32)
-    for expert in ids.unique().tolist():
-        tokens, slots = torch.nonzero(ids == expert, as_tuple=True)
-        total[tokens] += experts.output(expert, x[tokens].float()) * shares[tokens, slots, None]
+    sources = ids % experts.distinct
+    for expert in sources.unique().tolist():
+        tokens, slots = torch.nonzero(sources == expert, as_tuple=True)
+        y = experts.output(expert, x[tokens].float()) * shares[tokens, slots, None]
+        total.index_add_(0, tokens, y)
     return total
 
 
@@ -179,15 +203,18 @@ def time_sides(
     form: AnyFormat,
     skipped: layers.Skipped,
     where: str,
+    timer: layers.Timer = layers.settled_times,
+    rows: Tensor | slice = layers.ALL_ROWS,
 ) -> dict[str, float]:
-    """Return each side's microseconds per block, after checking its graph's last output."""
+    """Return each side's microseconds per block. `rows` of its last output must be `expected`."""
     outputs = {}
 
     def run(side: str) -> None:
         for index, logits in enumerate(routings):
-            outputs[side] = built[side][index % _COPIES](x, logits)
+            outputs[side] = built[side][index % len(built[side])](x, logits)
 
-    graphs, totals = layers.time_graphs(built, run, len(x), skipped, where)
+    graphs = layers.captured(built, run, skipped, where)
+    totals = timer(graphs, len(x))
     times = {side: time / len(routings) for side, time in totals.items()}
     for side, graph in graphs.items():
         graph.replay()
@@ -195,7 +222,7 @@ def time_sides(
         tolerance = _FP8_TOLERANCE if form.activations else exact
         with skipped.guard(side, where):
             timing.check(
-                outputs[side], expected, f"{side}{where} ({times[side]:.1f} us)", tolerance
+                outputs[side][rows], expected, f"{side}{where} ({times[side]:.1f} us)", tolerance
             )
     return {side: times[side] for side in skipped.others(times, where)}
 
@@ -215,7 +242,7 @@ def main() -> None:
     torch.manual_seed(0)
     experts = Experts.random(model, form)
     built, skipped = layers.build_sides(
-        options.sides or (*_OURS, *(_GPT_OSS_PEERS if model.is_gpt_oss else PEERS[options.format])),
+        options.sides or (*_OURS, *peers_of(options.format, model)),
         lambda side: build(side, model, form, experts),
     )
     limits, rows = layers.hardware_limits(form), dict[str, list[dict[str, Any]]]()

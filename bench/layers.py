@@ -23,12 +23,15 @@ from vllm_ckq.synthetic import (
     Format,
     Fp8Format,
     MxFormat,
-    stored_tensors,
+    stored_bytes,
 )
 from vllm_ckq.target import Target
 from vllm_ckq.weight import MX_GROUP
 
 Built = TypeVar("Built")
+Graphs = Mapping[str, torch.cuda.CUDAGraph]
+Timer = Callable[[Graphs, int], dict[str, float]]
+"""Returns the microseconds of each side's graph for a number of tokens."""
 
 _ROUNDS, _HOST_CALLS = 3, 200
 _LIGHT_TOKENS, _LIGHT_MILLISECONDS = 32, 20  # These stay under the power limit.
@@ -36,6 +39,12 @@ _PEER_TOLERANCE = 2e-2  # Some peers round their partial sums to 16 bits.
 # Rounding one operand to e4m3 costs 2.7e-2. DeepGEMM rounds the weights again, to new scales.
 _FP8_TOLERANCE = 6e-2
 _PRODUCT_SIZE = 8192
+ALL_ROWS = slice(None)
+
+
+def reason(error: BaseException) -> str:
+    """Return the error on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())
 
 
 class Skipped(dict[str, str]):
@@ -49,8 +58,8 @@ class Skipped(dict[str, str]):
         except (Exception, SystemExit) as error:
             if not sides.is_peer(side):
                 raise
-            reason = self[side + where] = " ".join(f"{type(error).__name__}: {error}".split())
-            print(f"{side}{where} is skipped: {reason}", flush=True)
+            why = self[side + where] = reason(error)
+            print(f"{side}{where} is skipped: {why}", flush=True)
             traceback.print_tb(error.__traceback__, limit=-3)
 
     def others(self, names: Iterable[str], where: str) -> list[str]:
@@ -93,7 +102,7 @@ def floor(weights: Sequence[QuantizedWeight], m: int, limits: Mapping[str, float
     total = 0.0
     for weight in weights:
         n, k = weight.shape
-        moved = sum(tensor.nbytes for tensor in stored_tensors(weight).values()) + 2 * m * (n + k)
+        moved = stored_bytes([weight]) + 2 * m * (n + k)
         total += max(moved / limits["bytes_per_us"], 2 * m * n * k / limits["flop_per_us"])
     return total
 
@@ -104,22 +113,25 @@ def _tolerance(side: str, form: AnyFormat, exact_inputs: bool) -> float:
     return _PEER_TOLERANCE if sides.is_peer(side) else timing.TOLERANCE
 
 
-def time_graphs(
-    names: Iterable[str], run: Callable[[str], None], m: int, skipped: Skipped, where: str
-) -> tuple[dict[str, torch.cuda.CUDAGraph], dict[str, float]]:
-    """Return a graph of `run` for each side that works, and its microseconds."""
+def settled_times(graphs: Graphs, m: int) -> dict[str, float]:
+    """The `Timer` that gives every side several full turns."""
+    turn = _LIGHT_MILLISECONDS if m <= _LIGHT_TOKENS else timing.SETTLED_MILLISECONDS
+    return timing.interleaved(graphs, _ROUNDS, turn)
 
-    def guarded(side: str) -> None:  # A capture must end, even if its work fails.
+
+def captured(
+    names: Iterable[str], run: Callable[[str], None], skipped: Skipped, where: str
+) -> Graphs:
+    """Return a graph of `run` for each side that works."""
+    for side in names:  # The peers share a workspace, which must not grow after a capture.
         with skipped.guard(side, where):
             run(side)
-
-    for side in names:  # The peers share a workspace, which must not grow after a capture.
-        guarded(side)
-    working = skipped.others(names, where)
-    graphs = {side: timing.capture(functools.partial(guarded, side)) for side in working}
-    graphs = {side: graphs[side] for side in skipped.others(graphs, where)}
-    turn = _LIGHT_MILLISECONDS if m <= _LIGHT_TOKENS else timing.SETTLED_MILLISECONDS
-    return graphs, timing.interleaved(graphs, _ROUNDS, turn)
+            torch.cuda.synchronize()  # A fault must show under its own side's name.
+    graphs = {}
+    for side in skipped.others(names, where):
+        with skipped.guard(side, where):
+            graphs[side] = timing.capture(functools.partial(run, side))
+    return graphs
 
 
 def time_sides(
@@ -128,8 +140,10 @@ def time_sides(
     m: int,
     form: AnyFormat,
     skipped: Skipped,
+    timer: Timer = settled_times,
+    rows: Tensor | slice = ALL_ROWS,
 ) -> dict[str, float]:
-    """Return each side's microseconds per decoder layer, after checking what its graph computes."""
+    """Return each side's microseconds per decoder layer, after checking `rows` of its results."""
     inputs = [torch.randn(m, matrix.shape[1], device=DEVICE, dtype=form.dtype) for matrix in dense]
     outputs: dict[str, dict[int, Tensor]] = {side: {} for side in built}
     where = f" at {m} tokens"
@@ -139,15 +153,17 @@ def time_sides(
             outputs[side][index % len(inputs)] = layer(inputs[index % len(inputs)])
 
     def check(exact_inputs: bool) -> None:
-        expected = [x.float() @ matrix.T for x, matrix in zip(inputs, dense, strict=True)]
+        expected = [x[rows].float() @ matrix.T for x, matrix in zip(inputs, dense, strict=True)]
         for side in skipped.others(graphs, where):
             graphs[side].replay()
             what = f"{side}{where} ({times[side]:.1f} us)"
+            tolerance = _tolerance(side, form, exact_inputs)
             with skipped.guard(side, where):
                 for index, y in outputs[side].items():
-                    timing.check(y, expected[index], what, _tolerance(side, form, exact_inputs))
+                    timing.check(y[rows], expected[index], what, tolerance)
 
-    graphs, totals = time_graphs(built, run, m, skipped, where)
+    graphs = captured(built, run, skipped, where)
+    totals = timer(graphs, m)
     times = {side: time * len(inputs) / len(built[side]) for side, time in totals.items()}
     check(exact_inputs=False)
     if form.activations:  # Inputs that quantize without loss allow a strict check of each graph.

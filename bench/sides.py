@@ -12,7 +12,7 @@ import vllm_ckq
 from vllm_ckq import QuantizedWeight
 from vllm_ckq.plugin.method import CkqMethod
 from vllm_ckq.plugin.standalone import engine_config, finish_loading, kernel_name, loaded_layers
-from vllm_ckq.synthetic import AnyFormat, Model, MxFormat, stored_tensors
+from vllm_ckq.synthetic import AnyFormat, Model, MxFormat, stored_bytes
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -93,7 +93,7 @@ def load_cost(
     model: Model, form: AnyFormat, weights: Sequence[QuantizedWeight]
 ) -> dict[str, float]:
     """Return the time and the memory to preshuffle a whole model, given one decoder layer."""
-    stored = sum(t.nbytes for weight in weights for t in stored_tensors(weight).values())
+    stored = stored_bytes(weights)
     before = torch.cuda.memory_allocated()
     with engine_config(model, form, **_engine_flags("ckq", form)) as config:
         layers = loaded_layers(config, [*weights] * model.layers)

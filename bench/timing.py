@@ -34,8 +34,10 @@ def capture(
     """
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(sharing.pool() if sharing else None)
-    work()
-    graph.capture_end()
+    try:
+        work()
+    finally:
+        graph.capture_end()
     return graph
 
 
@@ -47,26 +49,36 @@ def _mark_after(graph: torch.cuda.CUDAGraph, replays: int) -> torch.cuda.Event:
     return event
 
 
+def _turns(
+    graphs: Mapping[Key, torch.cuda.CUDAGraph], replays: Mapping[Key, int]
+) -> dict[Key, float]:
+    marks = {key: [_mark_after(graphs[key], n) for _ in range(2)] for key, n in replays.items()}
+    torch.cuda.synchronize()
+    return {key: a.elapsed_time(b) * 1e3 / replays[key] for key, (a, b) in marks.items()}
+
+
+def rough(graphs: Mapping[Key, torch.cuda.CUDAGraph]) -> dict[Key, float]:
+    """Return the microseconds of one replay of each graph, after an untimed one."""
+    return _turns(graphs, dict.fromkeys(graphs, 1))
+
+
 def interleaved(
-    graphs: Mapping[Key, torch.cuda.CUDAGraph], rounds: int, milliseconds: float
+    graphs: Mapping[Key, torch.cuda.CUDAGraph],
+    rounds: int,
+    milliseconds: float,
+    estimates: Mapping[Key, float] | None = None,
 ) -> dict[Key, float]:
     """Return each graph's median microseconds, over turns that come in a new order each round.
 
     A turn times `milliseconds` of replays, after as many untimed ones. The power limiter remembers
     the last few hundred milliseconds, so in shorter turns a heavy graph inherits the clock of the
-    one before it: the same kernel then differs by 20%.
+    one before it: the same kernel then differs by 20%. `estimates` save the pass of `rough`.
     """
-
-    def turns(order: list[Key], replays: Mapping[Key, int]) -> dict[Key, float]:
-        marks = {key: [_mark_after(graphs[key], replays[key]) for _ in range(2)] for key in order}
-        torch.cuda.synchronize()
-        return {key: start.elapsed_time(end) / replays[key] for key, (start, end) in marks.items()}
-
-    keys, shuffler = list(graphs), random.Random(0)
-    rough = turns(keys, dict.fromkeys(keys, 1))
-    replays = {key: max(2, round(milliseconds / time)) for key, time in rough.items()}
-    times = [turns(shuffler.sample(keys, len(keys)), replays) for _ in range(rounds)]
-    return {key: statistics.median(turn[key] for turn in times) * 1e3 for key in keys}
+    keys, shuffler, estimates = list(graphs), random.Random(0), estimates or rough(graphs)
+    replays = {key: max(2, round(1e3 * milliseconds / estimates[key])) for key in keys}
+    orders = (shuffler.sample(keys, len(keys)) for _ in range(rounds))
+    times = [_turns(graphs, {key: replays[key] for key in order}) for order in orders]
+    return {key: statistics.median(turn[key] for turn in times) for key in keys}
 
 
 def worst_row_error(y: Tensor, expected: Tensor) -> float:
@@ -88,4 +100,6 @@ def save(
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     record = {"device": device, "versions": versions, **results}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(record, indent=1) + "\n")
+    draft = path.with_name(path.name + ".draft")  # A run that is killed leaves a whole file.
+    draft.write_text(json.dumps(record, indent=1) + "\n")
+    draft.replace(path)

@@ -1,6 +1,7 @@
 """Real models' shapes, and random weights for them, for `ckq check` and the benchmarks."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from vllm_ckq.backends.reference import quantize_mx
 from vllm_ckq.weight import E2M1, FP8_DTYPES, MX_GROUP, QuantizedWeight, as_bytes
 
 HEAD_SIZE = 128
+MOST_TOKENS = 32768
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -22,6 +24,7 @@ class Model:
     """A decoder. All but gpt-oss are served as Qwen3, since only the shapes matter.
 
     With `experts`, each token goes to `top_k` of them, and `intermediate` is one expert's.
+    `dense_intermediate` is then that of the layers without experts, if there are any.
     """
 
     hidden: int
@@ -33,20 +36,46 @@ class Model:
     experts: int = 0
     top_k: int = 0
     is_gpt_oss: bool = False
+    dense_intermediate: int = 0
+
+    def _attention(self, ranks: int) -> tuple[int, int]:
+        """Return qkv's N and o's K."""
+        query = self.heads // ranks * HEAD_SIZE
+        return query + 2 * max(1, self.kv_heads // ranks) * HEAD_SIZE, query
+
+    def _linears(self, intermediate: int, ranks: int) -> list[tuple[int, int]]:
+        (qkv, query), width, hidden = self._attention(ranks), intermediate // ranks, self.hidden
+        mlp = [(2 * width, hidden), (hidden, width)] if width else []
+        return [(qkv, hidden), (hidden, query), *mlp]
 
     def linears(self, ranks: int = 1) -> list[tuple[int, int]]:
         """Return (N, K) of qkv, o, gate/up and down on one of `ranks` tensor-parallel ranks."""
-        query = self.heads // ranks * HEAD_SIZE
-        key = max(1, self.kv_heads // ranks) * HEAD_SIZE
-        width = self.intermediate // ranks
-        hidden = self.hidden
-        return [(query + 2 * key, hidden), (hidden, query), (2 * width, hidden), (hidden, width)]
+        return self._linears(self.intermediate, ranks)
+
+    def dense_linears(self, ranks: int = 1) -> list[tuple[int, int]]:
+        """Return those of `linears` that are outside the experts."""
+        return self._linears(self.dense_intermediate if self.experts else self.intermediate, ranks)
 
     @property
     def mlp(self) -> dict[str, tuple[int, int]]:
         """The names and (N, K) of the matrices in an MLP or an expert."""
         inward = self.intermediate, self.hidden
         return {"gate_proj": inward, "up_proj": inward, "down_proj": inward[::-1]}
+
+
+class _GatedAttention(Model):
+    """Heads are twice as wide, and each query has a gate."""
+
+    def _attention(self, ranks: int) -> tuple[int, int]:
+        qkv, query = super()._attention(ranks)
+        return 2 * (qkv + query), 2 * query
+
+
+class _LatentAttention(Model):
+    """MLA: every rank holds the whole projection to the latent queries, keys and values."""
+
+    def _attention(self, ranks: int) -> tuple[int, int]:
+        return 2112, super()._attention(ranks)[1]
 
 
 MODELS = {
@@ -63,7 +92,17 @@ MOE_MODELS = {
     "Mixtral-8x7B": Model(4096, 14336, 32, 8, 32, 32000, 8, 2),
 }
 GPT_OSS_20B = Model(2880, 2880, 32, 4, 24, 201088, 32, 4, is_gpt_oss=True)
-"""Only its MoE block is as published."""
+"""Only its MoE block and the shapes of its linear layers are as published."""
+SURVEYED_MODELS = {
+    **{name: MODELS[name] for name in ("Qwen3-8B", "Qwen3-32B", "Llama-3.1-70B", "Gemma-3-27B")},
+    **MOE_MODELS,
+    "Qwen3.5-35B-A3B": _GatedAttention(2048, 512, 16, 2, 40, 248320, 256, 8),
+    "DeepSeek-V3": _LatentAttention(
+        7168, 2048, 128, 128, 61, 129280, 256, 8, dense_intermediate=18432
+    ),
+    "gpt-oss-20b": GPT_OSS_20B,
+}
+"""Models whose layers are timed one at a time. Not all of them can be served as Qwen3."""
 
 
 def _compressed_tensors(storage: str, **weights: object) -> dict[str, Any]:
@@ -181,6 +220,11 @@ def stored_tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
     return tensors
 
 
+def stored_bytes(weights: Iterable[QuantizedWeight]) -> int:
+    """Return the size of the weights in a checkpoint."""
+    return sum(tensor.nbytes for weight in weights for tensor in stored_tensors(weight).values())
+
+
 def write_config(model: Model, form: AnyFormat, folder: Path) -> None:
     """Write `config.json`."""
     config: dict[str, Any] = {
@@ -194,7 +238,7 @@ def write_config(model: Model, form: AnyFormat, folder: Path) -> None:
         "head_dim": HEAD_SIZE,
         "num_hidden_layers": model.layers,
         "vocab_size": model.vocabulary,
-        "max_position_embeddings": 32768,
+        "max_position_embeddings": MOST_TOKENS,
         "tie_word_embeddings": False,
         "quantization_config": form.quantization_config,
     }

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from vllm.model_executor.models import registry
 
 from bench import experts, layers, sides, timing
 from bench.wide_pool import Result
@@ -233,6 +234,8 @@ def _fill(job: Job, result: Result) -> None:
 def _prepare() -> None:
     """Take the GPU. Until its first job, a spare worker leaves it alone."""
     timing.use_side_stream()
+    # vLLM would import itself again, in a new process, to inspect each architecture.
+    mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()).start()
     gc.freeze()  # Or each collection would walk through all of vLLM.
 
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import gc
 import math
+import pkgutil
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -144,9 +145,8 @@ class _Moe:
 @contextlib.contextmanager
 def _humming_only_for(rows: Sequence[int]) -> Iterator[None]:
     """Cut Humming's tables to the entries that its launcher picks for these numbers of rows."""
-    from humming.kernel.humming import HummingKernel
-
-    resolve = HummingKernel._resolve_configs
+    kernel = pkgutil.resolve_name("humming.kernel.humming:HummingKernel")  # AMD has no Humming.
+    resolve = kernel._resolve_configs
 
     def narrowed(*arguments: Any, **options: Any) -> tuple[Any, Any, Any]:
         layer, compute, table = resolve(*arguments, **options)
@@ -155,8 +155,8 @@ def _humming_only_for(rows: Sequence[int]) -> Iterator[None]:
         return layer, compute, table
 
     with (
-        mock.patch.object(HummingKernel, "_resolve_configs", staticmethod(narrowed)),
-        mock.patch.dict(HummingKernel._str2kernel_cache),
+        mock.patch.object(kernel, "_resolve_configs", staticmethod(narrowed)),
+        mock.patch.dict(kernel._str2kernel_cache),
     ):
         yield
 
@@ -182,7 +182,8 @@ def _ckq_only_for(tokens: Sequence[int]) -> Iterator[None]:
 
 def _ckq_kernels(m: int) -> list[str]:
     """Return the block's kernels, or the kernel for each distinct shape in order."""
-    tables = [plan.table for plan in (*_linear_plans.values(), *_moe_plans.values())]
+    tables = [plan.table for plan in _linear_plans.values()]
+    tables += [plan.table for plan in _moe_plans.values()]
     return [repr(table[_serving([most for most, _ in table], m)][1]) for table in tables]
 
 

@@ -54,18 +54,21 @@ def _layers(figure: Figure, results: dict[str, Any]) -> None:
 
 
 def _servers(figure: Figure, results: dict[str, Any]) -> None:
-    titles = {
-        "decode_ms_per_token": "decode, one stream (ms per token)",
-        "ttft_ms": f"TTFT, {results['prompt_tokens']} tokens (ms)",
+    sides, rows = list(results["sides"]), list(results["sides"].values())
+    panels = {
+        "decode, one stream (ms per token)": [row["decode_ms_per_token"] for row in rows],
+        f"TTFT, {results['prompt_tokens']} tokens (ms)": [row["ttft_ms"] for row in rows],
     }
-    sides = list(results["sides"])
+    for streams in rows[0].get("throughput", ()):
+        rates = [row["throughput"][streams]["tokens_per_second"] for row in rows]
+        panels[f"{streams} streams (tokens per second)"] = rates
     colors = [_OURS if side.startswith("ckq") else _OTHERS for side in sides]
-    for position, (key, title) in enumerate(titles.items(), 1):
-        axes = figure.add_subplot(1, len(titles), position, title=title)
-        axes.bar_label(
-            axes.bar(sides, [results["sides"][side][key] for side in sides], color=colors),
-            fmt="%.3g",
-        )
+    lines = math.ceil(len(panels) / 2)
+    figure.set_figheight(1 + 3 * lines)
+    for position, (title, values) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(lines, 2, position, title=title)
+        labels = [f"{value:.3g}" if value < 100 else f"{value:.0f}" for value in values]
+        axes.bar_label(axes.bar(sides, values, color=colors), labels)
         axes.margins(y=0.1)
 
 

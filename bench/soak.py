@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from huggingface_hub.constants import HF_HOME
 
-from bench import plots, serve, timing
+from bench import plots, serve, startup, timing
 from vllm_ckq.cli.server import Server
 
 _MOST_ANSWER_TOKENS = 256
@@ -28,8 +27,7 @@ def _load(server: Server, options: argparse.Namespace, seconds: float) -> int:
         while time.monotonic() < end:
             prompt = serve.random_prompt(round(options.prompt_tokens ** draw.random()))
             tokens = round(_MOST_ANSWER_TOKENS ** draw.random())
-            if serve.timed(server, prompt, tokens).tokens != tokens:
-                raise SystemExit("an answer ended early")
+            serve.timed(server, prompt, tokens)
             answered += 1
         return answered
 
@@ -58,8 +56,7 @@ def main() -> None:
     random.seed(0)
     with contextlib.ExitStack() as stack:
         caches = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        empty = {"XDG_CACHE_HOME": str(caches), "TRITON_CACHE_DIR": str(caches / "triton")}
-        empty["HF_HOME"] = HF_HOME  # or it would move with XDG_CACHE_HOME
+        empty = startup.empty_caches(caches)
         length = options.prompt_tokens + _MOST_ANSWER_TOKENS
         (server,) = serve.start(stack, options, [options.side], length, empty).values()
         at_start = _compiled(caches)

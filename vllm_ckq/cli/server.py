@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -9,8 +10,9 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +74,7 @@ class Server:
                 start_new_session=True,
             )
         self._started = time.monotonic()
+        self.ready_seconds = math.nan
 
     def __enter__(self) -> "Server":
         return self
@@ -92,16 +95,35 @@ class Server:
         tail = "\n".join(self.log_lines()[-_LOG_LINES_SHOWN:])
         return ServerError(f"the server {what}. Its log, {self.log}, ends:\n{tail}")
 
-    def wait_until_ready(self, on_tick: Callable[[float], object] = lambda seconds: None) -> None:
+    def wait_until_ready(
+        self, on_tick: Callable[[float], object] = lambda seconds: None, tick_seconds: float = 1
+    ) -> None:
         """Poll the server, passing the seconds since its start to `on_tick`."""
         while self._process.poll() is None:
             with contextlib.suppress(OSError), _direct.open(f"{self.url}/health", timeout=5):
+                self.ready_seconds = time.monotonic() - self._started
                 return
             if (waited := time.monotonic() - self._started) > _START_SECONDS:
                 raise self._failure(f"was not ready after {_START_SECONDS} s")
             on_tick(waited)
-            time.sleep(1)
+            time.sleep(tick_seconds)
         raise self._failure(f"stopped with status {self._process.returncode}")
+
+    @contextlib.contextmanager
+    def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[HTTPResponse]:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, data, headers)
+        try:
+            with _direct.open(request, timeout=_ANSWER_SECONDS) as response:
+                yield response
+        except OSError as error:
+            raise self._failure(f"did not answer: {error}") from error
+
+    def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> str:
+        """Return the whole answer to a POST of `body`, or to a GET without one."""
+        with self._response(path, body) as response:
+            return response.read().decode()
 
     def stream(
         self,
@@ -112,23 +134,18 @@ class Server:
         """Request a greedy completion, pass each streamed choice to `on_choice`, and time it."""
         usage = {"include_usage": True, "continuous_usage_stats": True}
         body = {"temperature": 0, "stream": True, "stream_options": usage, **body}
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         arrivals: dict[int, float] = {}
         start = time.perf_counter()
-        try:
-            with _direct.open(request, timeout=_ANSWER_SECONDS) as response:
-                for line in response:
-                    if line.startswith(b"data: {"):
-                        event = json.loads(line.removeprefix(b"data: "))
-                        if "error" in event:
-                            raise self._failure(f"failed: {event['error']}")
-                        if tokens := event["usage"]["completion_tokens"]:
-                            arrivals.setdefault(tokens, time.perf_counter())
-                        for choice in event["choices"]:
-                            on_choice(choice)
-        except OSError as error:
-            raise self._failure(f"did not answer: {error}") from error
+        with self._response(path, body) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise self._failure(f"failed: {event['error']}")
+                    if tokens := event["usage"]["completion_tokens"]:
+                        arrivals.setdefault(tokens, time.perf_counter())
+                    for choice in event["choices"]:
+                        on_choice(choice)
         if not arrivals:
             raise self._failure("sent no token")
         first, last = min(arrivals.values()), max(arrivals.values())

@@ -21,7 +21,6 @@ _VLLM_MODULES = (
     "vllm.engine.arg_utils",
     "vllm.model_executor.layers.linear",
     "vllm.model_executor.layers.fused_moe",
-    "vllm.model_executor.layers.quantization",
 )
 _LOGGED = {
     "load_peak_gib": r"Loading peaked at ([\d.]+) GiB",
@@ -85,6 +84,8 @@ def main() -> None:
     load, milliseconds = importlib.import_module, {}
     for module in _VLLM_MODULES:
         load(module)
+    # As in a stock server, this imports vLLM's own methods, which ckq would be charged for.
+    load("vllm.model_executor.layers.quantization").get_quantization_config("compressed-tensors")
     if "vllm_ckq" in sys.modules:
         raise SystemExit("vllm_ckq was imported too early")
     steps: dict[str, Callable[[], object]] = {

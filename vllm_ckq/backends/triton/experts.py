@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from vllm_ckq.backends.triton.kernel import by_token, tile_sums
+from vllm_ckq.backends.triton.places import panel_scales
 from vllm_ckq.backends.triton.routing import expert_of
 
 
@@ -43,7 +44,7 @@ def _expert_sums(
 ) -> tl.tensor:
     """Return fp32 [tokens, features] of one expert."""
     panel, chunks = expert.to(tl.int64) * tl.cdiv(n, 64), tl.cdiv(k, 64)
-    cells = panel * ((chunks * 64 - 1) // S.group + 1) * (64 if S.scale_rows == 1 else 4)
+    cells = panel * ((chunks * 64 - 1) // S.group + 1) * panel_scales(S.scale_rows)
     words += panel * chunks * (512 if S.element == "int4" else 1024)
     sums = tile_sums(
         x,

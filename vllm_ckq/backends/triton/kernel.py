@@ -16,16 +16,9 @@ import triton
 import triton.language as tl
 
 from vllm_ckq.backends.triton.elements import unscaled
-from vllm_ckq.backends.triton.operands import (
-    inside_k,
-    load_as_fp8,
-    load_stored,
-    load_tokens,
-    load_weights,
-    row_features,
-    sum_scales,
-    token_places,
-)
+from vllm_ckq.backends.triton.fp8_operands import load_as_fp8, load_stored, sum_scales
+from vllm_ckq.backends.triton.operands import inside_k, load_tokens, load_weights, token_places
+from vllm_ckq.backends.triton.places import row_features
 
 BAND = tl.constexpr(8)
 """Token tiles that run together, so that they stay in the cache while the weights stream past."""

@@ -4,13 +4,39 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from vllm_ckq.backends.base import Launch, Problem
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
-from vllm_ckq.backends.triton.kernel import expand
+from vllm_ckq.backends.triton.operands import load_weights
+from vllm_ckq.backends.triton.places import row_features
 from vllm_ckq.backends.triton.spec import Spec
 from vllm_ckq.layouts import CHUNK_K, PANEL_ROWS, PreshuffledWeight
+
+
+@triton.jit
+def expand(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    dense: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    stride: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Write one chunk of one panel into a dense matrix, which is padded as the layout is."""
+    chunk, first = tl.program_id(0), tl.program_id(1) * 64
+    weights = load_weights(words, scales, zeros, first, n, chunk, k, dense.dtype.element_ty, S)
+    feature = row_features(first, tl.arange(0, 64), S).to(tl.int64)
+    tl.store(dense + feature[:, None] * stride + chunk * 64 + tl.arange(0, 64)[None, :], weights)
+
+
+def row_stride(columns: int) -> int:
+    """Return an odd number of chunks, since rows a power of two apart alias in the cache."""
+    return (-(-columns // CHUNK_K) | 1) * CHUNK_K
 
 
 def _dense_dtype(problem: Problem) -> torch.dtype:
@@ -40,8 +66,7 @@ class Dense:
         """Put the binary on the current device."""
         kernel = on_device(self.compile(problem))
         chunks, panels = problem.chunks, -(-problem.n // PANEL_ROWS)
-        stride = (chunks | 1) * CHUNK_K  # never a large power of two, whose rows alias in the cache
-        spec = Spec.of(problem)
+        stride, spec = row_stride(problem.k), Spec.of(problem)
 
         def launch(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, y: Tensor) -> None:
             dense = x.new_empty(panels * PANEL_ROWS, stride, dtype=_dense_dtype(problem))

@@ -216,21 +216,3 @@ def grouped(
         tl.load(entry + 5) != 0,
         S,
     )
-
-
-@triton.jit
-def expand(
-    words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    dense: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    stride: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Write one chunk of one panel into a dense matrix, which is padded as the layout is."""
-    chunk, first = tl.program_id(0), tl.program_id(1) * 64
-    weights = load_weights(words, scales, zeros, first, n, chunk, k, dense.dtype.element_ty, S)
-    feature = row_features(first, tl.arange(0, 64), S).to(tl.int64)
-    tl.store(dense + feature[:, None] * stride + chunk * 64 + tl.arange(0, 64)[None, :], weights)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from vllm_ckq.backends.base import ALIGNMENT, Problem
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
+from vllm_ckq.backends.triton.dense import row_stride
 from vllm_ckq.backends.triton.gemm import TritonTile
 from vllm_ckq.backends.triton.mx_kernel import expand, mx_gemm, sum_parts
 from vllm_ckq.backends.triton.spec import Spec
-from vllm_ckq.layouts import CHUNK_K
 from vllm_ckq.weight import E2M1, MX_GROUP, QuantizedWeight
 
 Operand = Tensor | QuantizedWeight
@@ -165,7 +165,7 @@ class Expander:
         def slabs(matrix: Operand) -> Iterator[tuple[int, Tensor]]:
             (values, scales), (rows, k) = _stored(matrix), matrix.shape
             width, groups = bf16_terms(problem) * k, k // MX_GROUP
-            stride = (-(-width // CHUNK_K) | 1) * CHUNK_K  # Rows a power of two apart would alias.
+            stride = row_stride(width)
             tiles, most = -(-rows // tile), max(1, _TEMPORARY_BYTES // (2 * stride * tile))
             count = -(-tiles // most)
             height = min(rows, -(-tiles // count) * tile)

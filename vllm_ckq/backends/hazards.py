@@ -8,12 +8,16 @@ loop's back edge. Results are then wrong now and then, under load, which no spot
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
 
 import triton
+
+from vllm_ckq.backends.paths import reachable
 
 _MOST_BATCHES = 8
 InFlight = tuple[frozenset[int], ...]
 """The operand registers of each unfinished batch, oldest first. The last batch is still open."""
+_IDLE: InFlight = (frozenset(),)
 
 
 def overwritten_operands(cubin: bytes) -> list[str]:
@@ -62,19 +66,17 @@ def find_in_listing(listing: str) -> list[str]:
         else:
             code.append((predicate, instruction))
 
-    found, visited = set(), set()
-    paths: list[tuple[int, InFlight]] = [(0, (frozenset(),))]
-    while paths:
-        at, batches = path = paths.pop()
-        if path in visited or at == len(code):
-            continue
-        visited.add(path)
+    def successors(at: int, batches: InFlight) -> Iterator[tuple[int, InFlight]]:
         predicate, instruction = code[at]
-        if any(batch.intersection(_written(instruction)) for batch in batches):
-            found.add(instruction)
         if branch := re.match(r"BRA.*(\.L_\w+)", instruction):
-            paths.append((labels[branch[1]], batches))
+            yield labels[branch[1]], batches
         ends_path = (branch and "," not in instruction) or instruction == "EXIT"
         if predicate or not ends_path:
-            paths.append((at + 1, _after(instruction, batches)))
+            yield at + 1, _after(instruction, batches)
+
+    found = set()
+    for at, batches in reachable(len(code), _IDLE, successors):
+        _, instruction = code[at]
+        if any(batch.intersection(_written(instruction)) for batch in batches):
+            found.add(instruction)
     return sorted(found)

@@ -5,6 +5,9 @@ LLVM in Triton 3.8 can drop that wait when the write reaches the barrier around 
 """
 
 import re
+from collections.abc import Iterator
+
+from vllm_ckq.backends.paths import reachable
 
 _LONGEST_QUEUE = 64
 
@@ -24,18 +27,15 @@ def misses_a_wait(assembly: str) -> bool:
     """Return whether some path reaches a barrier with an LDS write unfinished."""
     code = re.findall(r"^\.LBB\w+|(?<=^\t)(?:s|ds)_[^;\n]*", assembly, re.MULTILINE)
     labels = {line: at for at, line in enumerate(code) if line.startswith(".")}
-    visited = set()
-    paths: list[tuple[int, int | None]] = [(0, None)]
-    while paths:
-        at, behind = path = paths.pop()
-        if path in visited or at == len(code):
-            continue
-        visited.add(path)
+
+    def successors(at: int, behind: int | None) -> Iterator[tuple[int, int | None]]:
         name, *operands = code[at].split()
-        if name in ("s_barrier", "s_barrier_signal") and behind is not None:
-            return True
         if name.startswith(("s_branch", "s_cbranch")):
-            paths.append((labels[operands[0]], behind))
+            yield labels[operands[0]], behind
         if name not in ("s_branch", "s_endpgm"):
-            paths.append((at + 1, _after(code[at], behind)))
-    return False
+            yield at + 1, _after(code[at], behind)
+
+    return any(
+        behind is not None and code[at].split()[0] in ("s_barrier", "s_barrier_signal")
+        for at, behind in reachable(len(code), None, successors)
+    )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from vllm_ckq.backends.experts import Experts
-from vllm_ckq.backends.moe import MoeLaunch, MoeProblem, MoeReference
+from vllm_ckq.backends.moe import MoeKernel, MoeLaunch, MoeProblem, MoeReference
 from vllm_ckq.layouts.experts import PreshuffledExperts
 from vllm_ckq.ops import hopper_experts, tuning
 from vllm_ckq.ops.choice import fits_hopper, shared_tiles, uses_reference
@@ -35,7 +35,7 @@ def candidates(problem: MoeProblem, backend: str, m: int) -> list[Experts]:
 def moe_plan(problem: MoeProblem, backend: str, experts: PreshuffledExperts) -> Plan[MoeLaunch]:
     """Return the block's kernels."""
 
-    def load(kernel: Experts | MoeReference) -> MoeLaunch:
+    def load(kernel: MoeKernel) -> MoeLaunch:
         return kernel.load(problem)
 
     if uses_reference(problem.up, backend):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.adapters import write_adapter, write_stacked_adapter
 from tests.checkpoints import (
     ACT_ORDER,
     compressed_fp8_config,
@@ -24,8 +25,6 @@ from tests.tiny_models import (
     edit_tensors,
     job,
     run_jobs,
-    write_adapter,
-    write_stacked_adapter,
 )
 
 pytestmark = pytest.mark.engine

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import checkpoints
-from tests import expert_checks as experts
+from tests import expert_layers as experts
 from tests.cases import exact, random_weight
 from tests.checkpoints import (
     GPTQMODEL,
@@ -72,14 +72,14 @@ def _assert_experts_serve(form, inner, ranks, hidden=experts.HIDDEN, config=None
     with mock.patch(
         "vllm_ckq.plugin.config.config_for", return_value=parsed(config or form.config)
     ):
-        layers = [experts._layer(None, inner, hidden, p) for p in experts._tensor_ranks(ranks)]
-    experts._assert_serve([experts._finish(e, form.tensors(block)) for e in layers], block)
+        layers = [experts.make_layer(None, inner, hidden, p) for p in experts.tensor_ranks(ranks)]
+    experts.assert_serve([experts.finish(e, form.tensors(block)) for e in layers], block)
 
 
 def check_experts_of_each_int4_family_with_rare_and_ragged_groups():
     groups = itertools.cycle([16, 96, 256, 96, None])
     for (make, symmetric, more), group in zip(FAMILIES, groups, strict=False):
-        _assert_experts_serve(experts._int4(make, group, symmetric, **more), 328, 2, hidden=264)
+        _assert_experts_serve(experts.int4_form(make, group, symmetric, **more), 328, 2, hidden=264)
 
 
 @contextlib.contextmanager
@@ -159,7 +159,7 @@ def check_rules_that_name_the_matrices_of_a_merged_layer():
 def check_rules_that_name_the_matrices_of_experts():
     names = [f"{experts.PREFIX}.{e}.{m}" for e in range(experts.COUNT) for m in experts.MATRICES]
     for config in _with_rules(r".*experts\.\d+\.", names):
-        form = experts._int4(mock.Mock(return_value=_ruled(config)), 32, False)
+        form = experts.int4_form(mock.Mock(return_value=_ruled(config)), 32, False)
         _assert_experts_serve(form, 128, 1, config=config)
 
 
@@ -294,7 +294,7 @@ def check_experts_that_stay_with_stock_code_still_take_their_g_idx():
     stock = mock.Mock(FusedMoEMethodBase, requantization_source=None, is_monolithic=False)
     stock.maybe_roundup_sizes.return_value = experts.HIDDEN, 256
     with mock.patch.object(AutoGPTQConfig, "get_quant_method", return_value=stock):
-        layer = experts._layer(gptq_config(128, True, bits=8))
+        layer = experts.make_layer(gptq_config(128, True, bits=8))
     tensors = [(f"1.{matrix}.g_idx", torch.zeros(128).int()) for matrix in experts.MATRICES]
     assert list(layer.load_weights(tensors)) == ["w13_g_idx", "w13_g_idx", "w2_g_idx"]
 
@@ -344,6 +344,6 @@ def check_a_nan_in_an_expert_is_named():
     tensors = experts.AWQ.tensors(experts.AWQ.block())
     tensors["3.up_proj.scales"][0, 0] = math.nan
     with pytest.raises(ValueError, match=r"a NaN or an infinity, in .* 3\.up_proj\.scales"):
-        experts._finish(
-            experts._layer(experts.AWQ.config, place=experts._expert_ranks(2)[1]), tensors
+        experts.finish(
+            experts.make_layer(experts.AWQ.config, place=experts.expert_ranks(2)[1]), tensors
         )

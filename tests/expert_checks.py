@@ -1,7 +1,5 @@
 """vLLM's routed experts one layer at a time. `test_layers.py` runs each `check_` function."""
 
-import dataclasses
-import functools
 import itertools
 import math
 from unittest import mock
@@ -9,116 +7,32 @@ from unittest import mock
 import pytest
 import torch
 
-from tests import checkpoints
-from tests.cases import random_weight
 from tests.checkpoints import (
     awq_config,
-    compressed_fp8_config,
     compressed_tensors_config,
-    fp8_config,
     gptq_config,
-    random_fp8,
 )
-from tests.moe_cases import Block, activate, random_routes
+from tests.expert_layers import (
+    ASYMMETRIC_GPTQ,
+    AWQ,
+    COUNT,
+    FORMS,
+    FP8,
+    INT4,
+    MATRICES,
+    PREFIX,
+    SYMMETRIC_GPTQ,
+    AskedStockCode,
+    assert_serve,
+    expert_ranks,
+    finish,
+    int4_form,
+    make_layer,
+    tensor_ranks,
+)
+from tests.moe_cases import activate
 from vllm_ckq import Glu
 from vllm_ckq.layouts.orders import ALTERNATING
-
-PREFIX, COUNT, TOP_K, HIDDEN = "model.layers.0.mlp.experts", 4, 2, 128
-BLOCK, TENSOR, CHANNEL = (128, 128), (None, None), (1, None)
-MATRICES = ("gate_proj", "up_proj", "down_proj")
-
-
-@dataclasses.dataclass
-class Form:
-    config: dict
-    make: object
-    store: object
-
-    def block(self, inner=256, bias=False, hidden=HIDDEN):
-        return Block.random(self.make, COUNT, hidden, inner, torch.bfloat16 if bias else None)
-
-    def tensors(self, block):
-        found = {}
-        for kind, weights in enumerate((block.gates, block.ups, block.downs)):
-            for expert, weight in enumerate(weights):
-                stored = self.store(weight, self.config)
-                stored.pop("g_idx", None)  # A model drops it before its layers see it.
-                stored |= {"bias": block.biases[kind][expert]} if block.biases else {}
-                found |= {f"{expert}.{MATRICES[kind]}.{name}": t for name, t in stored.items()}
-        return found
-
-
-def _int4(make_config, group, symmetric, **more):
-    make = functools.partial(
-        random_weight, group=group, zeros=not symmetric, scale_dtype=torch.float16, scale=0.02
-    )
-    return Form(make_config(group, symmetric, **more), make, checkpoints.stored)
-
-
-def _fp8(make_config, block, activations, **more):
-    store = functools.partial(
-        checkpoints.fp8, input_scale=1e-4 if activations == "static" else None
-    )
-    make = functools.partial(random_fp8, block=block, **more)
-    return Form(make_config(block, activations), make, store)
-
-
-INT4, FP8 = _int4(compressed_tensors_config, 128, False), _fp8(fp8_config, BLOCK, "token")
-SYMMETRIC_GPTQ, ASYMMETRIC_GPTQ = _int4(gptq_config, 128, True), _int4(gptq_config, 32, False)
-AWQ = _int4(awq_config, 128, False)
-FORMS = [
-    INT4,
-    _int4(compressed_tensors_config, 32, True),
-    _int4(compressed_tensors_config, None, False),
-    SYMMETRIC_GPTQ,
-    ASYMMETRIC_GPTQ,
-    _int4(gptq_config, None, False, **checkpoints.GPTQMODEL),
-    AWQ,
-    FP8,
-    _fp8(fp8_config, TENSOR, "static", element=torch.float8_e5m2),
-    _fp8(compressed_fp8_config, (32, 64), 64),
-    _fp8(compressed_fp8_config, CHANNEL, "token"),
-    _fp8(compressed_fp8_config, TENSOR, "static"),
-]
-
-
-def _layer(config, inner=256, hidden=HIDDEN, place=None, **options):
-    """`place` changes fields of vLLM's parallel config, as another rank would have them."""
-    from vllm.config import get_current_vllm_config
-    from vllm.model_executor.layers.fused_moe import layer
-
-    from vllm_ckq.plugin.config import config_for
-
-    get_current_vllm_config().compilation_config.static_forward_context.clear()
-    parallel = dataclasses.replace(layer.FusedMoEParallelConfig.make_no_parallel(), **place or {})
-    with (
-        mock.patch.object(layer, "make_parallel_config", return_value=parallel),
-        mock.patch.object(layer.ExpertMapManager, "_init_aiter_shared_experts_topK_buffer"),
-    ):
-        return layer.FusedMoEFactory(
-            COUNT, TOP_K, hidden, inner, quant_config=config_for(config), prefix=PREFIX, **options
-        ).routed_experts
-
-
-def _finish(layer, tensors):
-    list(layer.load_weights(tensors.items()))
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
-
-
-def _tensor_ranks(count):
-    return [{"tp_size": count, "tp_rank": rank} for rank in range(count)]
-
-
-def _expert_ranks(count):
-    return [{"use_ep": True, "ep_size": count, "ep_rank": rank} for rank in range(count)]
-
-
-def _assert_serve(layers, block, spread=1, **options):
-    x = spread * torch.randn(6, block.gates[0].shape[1])
-    ids, weights = random_routes(len(x), COUNT, TOP_K)
-    y = sum(layer.forward_modular(x, weights, ids).float() for layer in layers)
-    block.assert_right(y.to(x.dtype), x, ids, weights, **options)
 
 
 def check_experts_of_each_format_cut_anywhere():
@@ -127,10 +41,10 @@ def check_experts_of_each_format_cut_anywhere():
         block = form.block(inner, bias=inner == 168)
         tensors, bias = form.tensors(block), block.biases is not None
         layers = [
-            _finish(_layer(form.config, inner, place=place, has_bias=bias), tensors)
-            for place in _tensor_ranks(ranks)
+            finish(make_layer(form.config, inner, place=place, has_bias=bias), tensors)
+            for place in tensor_ranks(ranks)
         ]
-        _assert_serve(layers, block)
+        assert_serve(layers, block)
         if form is FP8:  # Hopper's widest tiles need this, and a border at row 192 allows it.
             orders = {layer.quant_method._experts(layer).gate_up.order for layer in layers}
             assert (orders == {ALTERNATING}) == (inner != 168)
@@ -140,11 +54,11 @@ def check_experts_spread_over_ranks():
     for form, ranks in itertools.product([INT4, FP8], [2, 3]):
         block = form.block(bias=True)
         layers = [
-            _finish(_layer(form.config, place=place, has_bias=True), form.tensors(block))
-            for place in _expert_ranks(ranks)
+            finish(make_layer(form.config, place=place, has_bias=True), form.tensors(block))
+            for place in expert_ranks(ranks)
         ]
         assert sum(layer.local_num_experts for layer in layers) == COUNT
-        _assert_serve(layers, block)
+        assert_serve(layers, block)
 
 
 def check_experts_activations_are_vllms():
@@ -164,41 +78,43 @@ def check_experts_activations_are_vllms():
         ),
     ]:
         layers = [
-            _finish(
-                _layer(INT4.config, 168, place=p, has_bias=True, **options), INT4.tensors(block)
+            finish(
+                make_layer(INT4.config, 168, place=p, has_bias=True, **options), INT4.tensors(block)
             )
-            for p in _tensor_ranks(2)
+            for p in tensor_ranks(2)
         ]
         glu, wide = glu_of(layers[0].moe_config), 3 * torch.randn(9, 64, dtype=torch.float64)
         torch.testing.assert_close(activate(glu, *wide.chunk(2, 1)), theirs.forward_native(wide))
-        _assert_serve(layers, block, glu=glu)
+        assert_serve(layers, block, glu=glu)
 
 
 def check_experts_of_gpt_oss_have_their_rows_interleaved():
     from vllm.model_executor.layers.activation import SwigluOAIAndMul
     from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
-    form, glu = _int4(compressed_tensors_config, 32, True), Glu(alpha=1.702, beta=1, limit=7)
+    form, glu = int4_form(compressed_tensors_config, 32, True), Glu(alpha=1.702, beta=1, limit=7)
     wide = 9 * torch.randn(9, 64, dtype=torch.float64)
     theirs = SwigluOAIAndMul().forward_native(wide)
     torch.testing.assert_close(activate(glu, wide[:, ::2], wide[:, 1::2]), theirs)
     block = form.block(160, bias=True)
     tensors = form.tensors(block)
     options = {"activation": "swigluoai", "routed_experts_cls": GptOssRoutedExperts}
-    layers = [_layer(form.config, 160, place=p, has_bias=True, **options) for p in _tensor_ranks(4)]
+    layers = [
+        make_layer(form.config, 160, place=p, has_bias=True, **options) for p in tensor_ranks(4)
+    ]
     names = ("weight_packed", "weight_scale", "bias")
     for layer, expert, name in itertools.product(layers, range(COUNT), names):
         gate, up, down = (tensors[f"{expert}.{matrix}.{name}"] for matrix in MATRICES)
         for stem, stored in (("w13", torch.stack([gate, up], 1).flatten(0, 1)), ("w2", down)):
             parameter = getattr(layer, f"{stem}_{name}")
             parameter.weight_loader(parameter, stored, name, f"gpt_oss_{stem}", expert)
-    _assert_serve([_finish(layer, {}) for layer in layers], block, spread=4, glu=glu)
+    assert_serve([finish(layer, {}) for layer in layers], block, spread=4, glu=glu)
 
 
 def check_experts_with_routing_weights_on_the_input():
     block = FP8.block()
-    layer = _finish(_layer(FP8.config, apply_router_weight_on_input=True), FP8.tensors(block))
-    _assert_serve([layer], block, weight_on_input=True)
+    layer = finish(make_layer(FP8.config, apply_router_weight_on_input=True), FP8.tensors(block))
+    assert_serve([layer], block, weight_on_input=True)
 
 
 def check_experts_stacked_in_the_checkpoint():
@@ -215,27 +131,27 @@ def check_experts_stacked_in_the_checkpoint():
     for name, suffix in (("weight", ""), ("weight_scale_inv", "_scale_inv")):
         stacked[f"gate_up_proj{suffix}"] = stack(name, *MATRICES[:2]).mT
         stacked[f"down_proj{suffix}"] = stack(name, MATRICES[2]).mT
-    layer = _layer(FP8.config, 384, 256, is_fused_checkpoint_transposed=True)
-    _assert_serve([_finish(layer, stacked)], block)
+    layer = make_layer(FP8.config, 384, 256, is_fused_checkpoint_transposed=True)
+    assert_serve([finish(layer, stacked)], block)
 
-    layers = [_layer(FP8.config, 384, 256, place) for place in _expert_ranks(2)]
+    layers = [make_layer(FP8.config, 384, 256, place) for place in expert_ranks(2)]
     for (rank, layer), name in itertools.product(enumerate(layers), ("weight", "weight_scale_inv")):
         for matrix, shard_id in zip(MATRICES, ("w1", "w3", "w2"), strict=True):
             parameter = getattr(layer, f"{'w2' if shard_id == 'w2' else 'w13'}_{name}")
             mine = stack(name, matrix).chunk(2)[rank]
             parameter.weight_loader(parameter, mine, name, shard_id, 2 * rank)
-    _assert_serve([_finish(layer, {}) for layer in layers], block)
+    assert_serve([finish(layer, {}) for layer in layers], block)
 
 
 def check_experts_follow_rules_for_their_layer():
     rule = {"+:.*experts": {"bits": 4, "group_size": 32, "sym": False}}
     block = ASYMMETRIC_GPTQ.block()
-    layer = _layer(gptq_config(128, True, bits=8, dynamic=rule))
-    _assert_serve([_finish(layer, ASYMMETRIC_GPTQ.tensors(block))], block)
+    layer = make_layer(gptq_config(128, True, bits=8, dynamic=rule))
+    assert_serve([finish(layer, ASYMMETRIC_GPTQ.tensors(block))], block)
     group = INT4.config["config_groups"]["group_0"]
     for targets in ([r"re:.*experts\.\d+\..*_proj"], [r"re:.*experts\.(gate_up|down)_proj"]):
         config = INT4.config | {"config_groups": {"group_0": group | {"targets": targets}}}
-        assert type(_layer(config).quant_method).__name__ == "CkqMoEMethod"
+        assert type(make_layer(config).quant_method).__name__ == "CkqMoEMethod"
 
 
 def check_experts_keep_their_addresses_in_a_layerwise_reload():
@@ -243,13 +159,13 @@ def check_experts_keep_their_addresses_in_a_layerwise_reload():
 
     for form in (AWQ, FP8):
         first, second = form.block(bias=True), form.block(bias=True)
-        layer = _layer(form.config, has_bias=True)
+        layer = make_layer(form.config, has_bias=True)
         layerwise.record_metadata_for_reloading(layer)
-        _finish(layer, form.tensors(first))
+        finish(layer, form.tensors(first))
         addresses = [parameter.data_ptr() for parameter in layer.parameters()]
         layerwise.initialize_layerwise_reload(layer)
         list(layer.load_weights(form.tensors(second).items()))
-        _assert_serve([layer], second)
+        assert_serve([layer], second)
         assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
 
 
@@ -280,7 +196,7 @@ def check_bad_experts_stop_with_their_cause():
         good = tensors.pop(name)
         tensors |= {} if change is None else {name: change(good)}
         with pytest.raises(ValueError, match=f"ckq cannot load {PREFIX}: ") as caught:
-            _finish(_layer(form.config, place=_expert_ranks(2)[1], has_bias=True), tensors)
+            finish(make_layer(form.config, place=expert_ranks(2)[1], has_bias=True), tensors)
         assert cause in str(caught.value)
 
 
@@ -288,11 +204,7 @@ def check_experts_whose_scales_could_be_misplaced_are_refused():
     with pytest.raises(
         ValueError, match=f"ckq cannot load {PREFIX}: with 200 rows in blocks of 128"
     ):
-        _layer(FP8.config, inner=200)
-
-
-class _AskedStockCode(Exception):
-    pass
+        make_layer(FP8.config, inner=200)
 
 
 def _stays_stock(config, **options):
@@ -300,10 +212,10 @@ def _stays_stock(config, **options):
     from vllm_ckq.plugin.config import config_for
 
     stock = type(config_for(config)).__bases__[-1]
-    with mock.patch.object(stock, "get_quant_method", side_effect=_AskedStockCode):
+    with mock.patch.object(stock, "get_quant_method", side_effect=AskedStockCode):
         try:
-            _layer(config, **options)
-        except _AskedStockCode:
+            make_layer(config, **options)
+        except AskedStockCode:
             return True
     return False
 
@@ -311,7 +223,7 @@ def _stays_stock(config, **options):
 def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-    spread = _expert_ranks(2)[0]
+    spread = expert_ranks(2)[0]
     for form in (INT4, SYMMETRIC_GPTQ, AWQ, FP8):
         assert not _stays_stock(form.config)
         for options in [
@@ -327,7 +239,7 @@ def check_experts_that_ckq_cannot_compute_stay_with_stock_code():
         ]:
             assert _stays_stock(form.config, **options), options
     with pytest.raises(ValueError, match=f"{PREFIX}: .* asymmetric GPTQ experts"):
-        _layer(ASYMMETRIC_GPTQ.config, activation="swiglustep")
+        make_layer(ASYMMETRIC_GPTQ.config, activation="swiglustep")
     for config in [
         INT4.config | {"ignore": ["re:.*experts.*"]},
         INT4.config | {"ignore": [r"re:.*experts\.\d+\.down_proj"]},

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from tests import expert_checks as experts
+from tests import expert_layers as experts
 from tests import moe_cases, order_checks
 from tests.cases import exact
-from tests.expert_checks import COUNT, TOP_K
+from tests.expert_layers import COUNT, TOP_K
 from tests.moe_cases import Block, random_routes
 
 RANK, ADAPTERS = 8, [0, -1, 1, 1, 0, -1, 0]
@@ -47,7 +47,7 @@ def _adapted(config, tensors, adapters, stacked, **options):
     engine, dtype = get_current_vllm_config(), torch.get_default_dtype()
     lora = LoRAConfig(max_lora_rank=RANK, max_loras=len(adapters), lora_dtype=dtype)
     with mock.patch.object(engine, "lora_config", lora):
-        layer = experts._finish(experts._layer(config, has_bias=True, **options), tensors)
+        layer = experts.finish(experts.make_layer(config, has_bias=True, **options), tensors)
     runner = engine.compilation_config.static_forward_context[experts.PREFIX]
     wrapper = (FusedMoE3DWithLoRA if stacked else FusedMoEWithLoRA)(runner)
     wrapper.create_lora_weights(len(adapters), lora, SimpleNamespace(architectures=["Any"]))
@@ -81,7 +81,7 @@ def _assert_adapt(config, block, tensors, places, stacked=False, on_input=False)
 
 def check_lora_on_experts_of_any_ranks():
     """At four ranks, `down` gains leading columns."""
-    spreads = [experts._tensor_ranks(4), experts._expert_ranks(2)]
+    spreads = [experts.tensor_ranks(4), experts.expert_ranks(2)]
     for turn, (form, places) in enumerate(itertools.product([experts.AWQ, experts.FP8], spreads)):
         block = form.block(168, bias=True)
         options = {"stacked": turn % 2 == 0, "on_input": turn > 1}
@@ -91,8 +91,8 @@ def check_lora_on_experts_of_any_ranks():
 def check_lora_on_act_order_experts():
     for orders, places in [
         ("all", [None]),
-        ("pairs", experts._expert_ranks(2)),
-        ("none", experts._tensor_ranks(2)),
+        ("pairs", experts.expert_ranks(2)),
+        ("none", experts.tensor_ranks(2)),
     ]:
-        block, config = order_checks._block(168, orders, hidden=136), order_checks.GPTQ
-        _assert_adapt(config, block, order_checks._tensors(block, config), places)
+        block, config = order_checks.shuffled_block(168, orders, hidden=136), order_checks.GPTQ
+        _assert_adapt(config, block, experts.named_tensors(block, config), places)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests import checkpoints
-from tests import expert_checks as experts
+from tests import expert_layers as experts
 from tests.cases import E2M1, assert_right, exact, random_mx, random_weight
 from tests.checkpoints import (
     GPT_OSS,
@@ -101,11 +101,11 @@ def check_mx_keeps_every_code_and_scale_in_its_stored_size():
 
 
 def check_mx_experts_cut_anywhere_and_spread_over_ranks():
-    places = [(128, experts._expert_ranks(2)), (192, experts._tensor_ranks(4))]
+    places = [(128, experts.expert_ranks(2)), (192, experts.tensor_ranks(4))]
     for form, (inner, ranks) in itertools.product(FORMS, [*places, (168, places[1][1])]):
         block = form.block(inner, bias=True)
-        layers = [experts._layer(form.config, inner, place=p, has_bias=True) for p in ranks]
-        experts._assert_serve([experts._finish(e, form.tensors(block)) for e in layers], block)
+        layers = [experts.make_layer(form.config, inner, place=p, has_bias=True) for p in ranks]
+        experts.assert_serve([experts.finish(e, form.tensors(block)) for e in layers], block)
 
 
 def _one_nan(tensor):
@@ -139,7 +139,7 @@ def check_bad_mx_tensors_stop_with_layer_tensor_and_cause():
                 finish(load(load(layer, good, 0), _spoiled(good, name, change), 1))
             name = f"3.down_proj.{name}"
             with pytest.raises(ValueError, match=f"ckq cannot load {experts.PREFIX}: ") as caught:
-                experts._finish(experts._layer(form.config, 64), _spoiled(routed, name, change))
+                experts.finish(experts.make_layer(form.config, 64), _spoiled(routed, name, change))
             assert name in str(caught.value)
             assert cause in str(caught.value)
     config, weight = FAMILIES[0][0], random_mx(64, 66)
@@ -167,7 +167,7 @@ def _gpt_oss_experts(config, inner, hidden=experts.HIDDEN, place=None):
     from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
 
     options = {"activation": "swigluoai", "routed_experts_cls": GptOssRoutedExperts}
-    return experts._layer(config, inner, hidden, place, has_bias=True, **options)
+    return experts.make_layer(config, inner, hidden, place, has_bias=True, **options)
 
 
 def _load_gpt_oss(tensors, inner, hidden, place):
@@ -204,16 +204,16 @@ def check_gpt_oss_as_published_on_each_rank():
     """vLLM gives four ranks 23, 23, 23 and 21 of the 90 groups."""
     glu = Glu(alpha=1.702, beta=1, limit=7)
     for inner, hidden, places, streamed in [
-        (2880, 64, experts._tensor_ranks(4), False),
-        (64, 2880, experts._expert_ranks(2), False),
-        (96, 64, experts._tensor_ranks(2), True),
+        (2880, 64, experts.tensor_ranks(4), False),
+        (64, 2880, experts.expert_ranks(2), False),
+        (96, 64, experts.tensor_ranks(2), True),
     ]:
         block = FORMS[0].block(inner, bias=True, hidden=hidden)
         tensors = _gpt_oss_tensors(block)
         if streamed:
             tensors = {f"{e}.{n}": t[e] for n, t in tensors.items() for e in range(experts.COUNT)}
         layers = [_load_gpt_oss(tensors, inner, hidden, place) for place in places]
-        experts._assert_serve(layers, block, spread=8, glu=glu)
+        experts.assert_serve(layers, block, spread=8, glu=glu)
 
 
 def check_bad_gpt_oss_tensors_stop_with_layer_tensor_and_cause():
@@ -250,9 +250,9 @@ def _left(config, build):
 
     stock = type(parsed(config)).__bases__[-1]
     with (
-        mock.patch.object(stock, "get_quant_method", side_effect=experts._AskedStockCode),
+        mock.patch.object(stock, "get_quant_method", side_effect=experts.AskedStockCode),
         mock.patch.object(logger, "info_once") as info,
-        contextlib.suppress(experts._AskedStockCode),
+        contextlib.suppress(experts.AskedStockCode),
     ):
         build(config)
         return None
@@ -266,7 +266,7 @@ def _dense(config):
 def check_gpt_oss_experts_that_ckq_cannot_load_stay_with_stock_code():
     build = functools.partial(_gpt_oss_experts, inner=96)
     assert "in its own way" in _left(quark_mx_config(E2M1), build)
-    crowded = functools.partial(build, place=experts._tensor_ranks(4)[0])
+    crowded = functools.partial(build, place=experts.tensor_ranks(4)[0])
     assert _left(GPT_OSS, crowded) == "the last rank holds no group"
 
 
@@ -274,9 +274,9 @@ def check_experts_that_neither_ckq_nor_stock_code_can_serve_are_refused():
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     with pytest.raises(ValueError, match=r"activation .* no stock kernel reads unpacked int4"):
-        experts._layer(W4A8[1], activation="swiglustep")
+        experts.make_layer(W4A8[1], activation="swiglustep")
     with set_default_torch_dtype(torch.float16), pytest.raises(ValueError, match="lacks this"):
-        experts._layer(modelopt_config(), activation="swiglustep")
+        experts.make_layer(modelopt_config(), activation="swiglustep")
 
 
 def check_declared_fp8_activations_on_4_bit_weights():
@@ -285,9 +285,11 @@ def check_declared_fp8_activations_on_4_bit_weights():
         layer = make_layer("RowParallelLinear", config, 4 * 171, 64, rank=rank, ranks=4)
         _assert_quantizes_x(load(layer, stored(weight, config)), exact(weight).chunk(4, 1)[rank])
     for config in W4A8:
-        form = experts._int4(mock.Mock(return_value=config), 128, True)
+        form = experts.int4_form(mock.Mock(return_value=config), 128, True)
         block = form.block()
-        experts._assert_serve([experts._finish(experts._layer(config), form.tensors(block))], block)
+        experts.assert_serve(
+            [experts.finish(experts.make_layer(config), form.tensors(block))], block
+        )
     with refused("weight is torch.int8", "between -8 and 7"):
         load(_dense(W4A8[1]), {"weight": torch.full((64, 256), 8, dtype=torch.int8)})
 
@@ -312,10 +314,10 @@ def check_fp8_activations_are_a_setting_for_4_bit_linear_layers():
             layer = load(_dense(config), store(weight, config))
         (_assert_quantizes_x if permitted else _assert_keeps_x)(layer, exact(weight))
     with _with_settings(activations="fp8"):
-        block, layer = FORMS[0].block(), experts._layer(FORMS[0].config)
+        block, layer = FORMS[0].block(), experts.make_layer(FORMS[0].config)
         config = checkpoints.awq_config(128, True, lm_head=True)
         head = make_layer("ParallelLMHead", config, 64, 256, prefix="lm_head")
-    experts._assert_serve([experts._finish(layer, FORMS[0].tensors(block))], block)
+    experts.assert_serve([experts.finish(layer, FORMS[0].tensors(block))], block)
     _assert_keeps_x(load(head, stored(int4, config)), exact(int4))
     with _with_settings(activations="int8"), pytest.raises(ValueError, match="not 'int8'"):
         _dense(W4A8[0])

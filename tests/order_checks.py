@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from tests import expert_checks as experts
+from tests import expert_layers as experts
 from tests.cases import assert_right, exact, random_weight
 from tests.checkpoints import (
     Shuffled,
@@ -181,7 +181,7 @@ def check_a_bad_index_stops_with_its_cause():
             load(make_layer("ReplicatedLinear", config, 128, 64), stored(_weight(64, 128), config))
 
 
-def _block(inner, orders, group=32, symmetric=False, hidden=experts.HIDDEN):
+def shuffled_block(inner, orders, group=32, symmetric=False, hidden=experts.HIDDEN):
     """`orders` says which gates and ups share one: "all", "pairs", "none", or "natural"."""
     block = Block.random(
         lambda n, k: _weight(n, k, group, symmetric), experts.COUNT, hidden, inner, torch.bfloat16
@@ -197,49 +197,41 @@ def _block(inner, orders, group=32, symmetric=False, hidden=experts.HIDDEN):
     return block
 
 
-def _tensors(block, config):
-    return {
-        f"{expert}.{matrix}.{name}": tensor
-        for matrix, weights, biases in zip(
-            experts.MATRICES, (block.gates, block.ups, block.downs), block.biases, strict=True
-        )
-        for expert, weight in enumerate(weights)
-        for name, tensor in (stored(weight, config) | {"bias": biases[expert]}).items()
-    }
-
-
 def _experts(config, block, place=None):
     inner, hidden = block.gates[0].shape
-    return experts._layer(config, inner, hidden, place, has_bias=True)
+    return experts.make_layer(config, inner, hidden, place, has_bias=True)
 
 
 def _assert_experts_serve(config, block, places):
-    layers = [experts._finish(_experts(config, block, p), _tensors(block, config)) for p in places]
-    experts._assert_serve(layers, block)
+    layers = [
+        experts.finish(_experts(config, block, p), experts.named_tensors(block, config))
+        for p in places
+    ]
+    experts.assert_serve(layers, block)
     return layers
 
 
 def check_act_order_experts_on_any_ranks():
     """A hidden size of 136 has a ragged group."""
-    spreads = [[None], experts._tensor_ranks(4), experts._expert_ranks(3)]
+    spreads = [[None], experts.tensor_ranks(4), experts.expert_ranks(3)]
     for orders, places in itertools.product(["all", "pairs", "none", "natural"], spreads):
         for config, symmetric, hidden in [(GPTQ, False, 136), (_configs(32, True)[1], True, 128)]:
-            block = _block(168, orders, symmetric=symmetric, hidden=hidden)
+            block = shuffled_block(168, orders, symmetric=symmetric, hidden=hidden)
             layers = _assert_experts_serve(config, block, places)
             assert (layers[0].quant_method.order_name is None) == (orders == "natural")
 
 
 def check_act_order_experts_whose_down_is_in_order():
-    block = _block(168, "pairs")
+    block = shuffled_block(168, "pairs")
     block.downs = [Shuffled(weight.grouped, _in_order(168)) for weight in block.downs]
-    _assert_experts_serve(GPTQ, block, experts._tensor_ranks(4))
+    _assert_experts_serve(GPTQ, block, experts.tensor_ranks(4))
 
 
 def check_act_order_experts_skip_slots_without_an_expert():
-    block, x = _block(64, "pairs"), torch.randn(3, experts.HIDDEN)
+    block, x = shuffled_block(64, "pairs"), torch.randn(3, experts.HIDDEN)
     ids = torch.tensor([[-1, 2], [-1, -1], [3, 3]], dtype=torch.int32)
     weights = torch.rand(3, 2, dtype=torch.float32)
-    for places in ([None], experts._expert_ranks(2)):
+    for places in ([None], experts.expert_ranks(2)):
         layers = _assert_experts_serve(GPTQ, block, places)
         block.assert_right(sum(e.forward_modular(x, weights, ids) for e in layers), x, ids, weights)
 
@@ -248,24 +240,25 @@ def check_act_order_experts_reload_with_another_order():
     def reloaded(first, second):
         layer = _experts(GPTQ, first)
         loads = [
-            lambda b=b: list(layer.load_weights(_tensors(b, GPTQ).items())) for b in (first, second)
+            lambda b=b: list(layer.load_weights(experts.named_tensors(b, GPTQ).items()))
+            for b in (first, second)
         ]
         return _reloaded(layer, *loads)
 
-    second = _block(64, "pairs")
-    experts._assert_serve([reloaded(_block(64, "pairs"), second)], second)
+    second = shuffled_block(64, "pairs")
+    experts.assert_serve([reloaded(shuffled_block(64, "pairs"), second)], second)
     with pytest.raises(ValueError, match="graphs assume that experts share an order"):
-        reloaded(_block(64, "all"), second)
+        reloaded(shuffled_block(64, "all"), second)
 
 
 def check_a_bad_index_of_an_expert_stops_with_its_cause():
-    block, name = _block(128, "pairs"), "3.down_proj.g_idx"
+    block, name = shuffled_block(128, "pairs"), "3.down_proj.g_idx"
     cases = [(GPTQ, change, cause) for change, cause in BAD_INDICES]
     for config, change, cause in [*cases, (gptq_config(32, False), None, "no activation order")]:
-        tensors = _tensors(block, config)
+        tensors = experts.named_tensors(block, config)
         tensors = _changed(tensors, name, change) if change else {name: tensors[name]}
         with pytest.raises(ValueError, match=f"load {experts.PREFIX}: .*{name}") as caught:
-            experts._finish(_experts(config, block, experts._expert_ranks(2)[1]), tensors)
+            experts.finish(_experts(config, block, experts.expert_ranks(2)[1]), tensors)
         assert cause in str(caught.value)
 
 
@@ -274,7 +267,7 @@ def check_act_order_never_reaches_a_stock_kernel():
     gptq, packed = _configs(128, True)
     for config in (gptq, packed):
         with pytest.raises(ValueError, match=r"ckq lacks the activation .* reads act-order"):
-            experts._layer(config, activation="swiglustep")
+            experts.make_layer(config, activation="swiglustep")
     packed["config_groups"]["group_0"]["weights"]["num_bits"] = 8
     for config in (gptq | {"bits": 8}, packed):
         with refused("no stock kernel reads act-order"):

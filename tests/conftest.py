@@ -17,3 +17,17 @@ def pytest_collection_modifyitems(items):
 def _fresh_start():
     torch.manual_seed(0)
     torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def untimed_trials(monkeypatch):
+    """Every candidate is checked, whatever the cache holds, and the first right one wins."""
+    monkeypatch.setattr("vllm_ckq.ops.trial.time_call", lambda *_: 10.0)
+    monkeypatch.setattr("vllm_ckq.ops.tuning.cached", lambda kind, key, make: make())
+
+
+@pytest.fixture
+def small_group_trials(untimed_trials, monkeypatch):
+    """The same for grouped products, at a size that an interpreted card can afford."""
+    monkeypatch.setattr("vllm_ckq.ops.grouped_plan.TIMED_TOKENS", (16,))
+    monkeypatch.setattr("vllm_ckq.ops.grouped_plan.SAMPLE_SHAPE", (64, 72))

@@ -19,7 +19,7 @@ from vllm_ckq.backends.hip.wmma import Wmma
 from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
 from vllm_ckq.layouts.preshuffled import shuffle
-from vllm_ckq.ops import plan, trial, tuning
+from vllm_ckq.ops import plan, tuning
 from vllm_ckq.ops.choice import candidates
 from vllm_ckq.ops.product import token_form
 from vllm_ckq.target import Target
@@ -299,10 +299,8 @@ def test_scaled_matmul(monkeypatch, first_candidates, arch):
     assert y[-1].isnan().all()
 
 
-def test_the_check_at_load_accepts_every_candidate(monkeypatch, caplog):
+def test_the_check_at_load_accepts_every_candidate(untimed_trials, monkeypatch, caplog):
     monkeypatch.setattr(tuning, "TIMED_TOKENS", (64,))
-    monkeypatch.setattr(tuning, "cached", lambda kind, key, make: make())
-    monkeypatch.setattr(trial, "time_call", lambda *_: 10.0)
     with interpreted_card("gfx942"):
         weight = preshuffle(random_fp8(72, 328))
         summary = vllm_ckq.warm_up(weight, BF16, activations=FORMATS["1x128"])

@@ -9,10 +9,10 @@ import torch
 import vllm_ckq
 from bench import isa
 from tests.amd import ARCHITECTURES
-from tests.amd.card import interpreted_card
+from tests.amd.card import grouped_in_one_launch, interpreted_card
 from tests.cases import assert_right, exact, random_fp8, random_weight
 from tests.moe_cases import Block, random_routes
-from vllm_ckq import ActivationFormat, Glu, preshuffle, quantize, unshuffle
+from vllm_ckq import ActivationFormat, Glu, quantize, unshuffle
 from vllm_ckq.backends.base import Problem
 from vllm_ckq.backends.experts import Experts
 from vllm_ckq.backends.grouped import Grouped
@@ -20,7 +20,7 @@ from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.hip.wmma import Wmma
 from vllm_ckq.backends.moe import MoeProblem, Routes
 from vllm_ckq.backends.triton.gemm import TritonGemm
-from vllm_ckq.ops import grouped_plan, moe_plan, trial, tuning
+from vllm_ckq.ops import grouped_plan, moe_plan, tuning
 from vllm_ckq.ops.choice import shared_tiles
 from vllm_ckq.target import Target
 
@@ -108,13 +108,8 @@ def test_no_hip_kernel_spills(arch):
 
 
 @pytest.fixture
-def small_trials(monkeypatch):
-    """Every candidate is checked, and the first one wins."""
+def small_trials(untimed_trials, monkeypatch):
     monkeypatch.setattr(moe_plan, "TIMED_TOKENS", (1, 6))
-    monkeypatch.setattr(grouped_plan, "TIMED_TOKENS", (16,))
-    monkeypatch.setattr(grouped_plan, "SAMPLE_SHAPE", (64, 72))
-    monkeypatch.setattr(trial, "time_call", lambda *_: 10.0)
-    monkeypatch.setattr(tuning, "cached", lambda kind, key, make: make())
 
 
 def test_moe_through_the_layer_api(small_trials, caplog):
@@ -147,34 +142,27 @@ SHAPES = [(3, 72, 64), (0, 64, 128), (19, 21, 192), (1, 136, 333)]
     ],
 )
 def test_a_mixed_group_takes_one_launch(
-    small_trials, monkeypatch, caplog, arch, backend, form, most
+    small_group_trials, monkeypatch, caplog, arch, backend, form, most
 ):
     monkeypatch.setattr(grouped_plan, "TIMED_TOKENS", (most,))
     dtype, make = FORMATS[form]
     xs, plain = zip(*[(torch.randn(m, k).to(dtype), make(n, k)) for m, n, k in SHAPES], strict=True)
     biases = [torch.randn(n).to(dtype) if m % 3 else None for m, n, _ in SHAPES]
     with interpreted_card(arch) as gpu:
-        weights = list(map(preshuffle, plain))
-        for _ in range(2):
-            gpu.launches.clear()
-            ys = vllm_ckq.grouped_gemm(xs, weights, biases, backend=backend)
+        ys = grouped_in_one_launch(gpu, xs, plain, biases, backend)
     for y, x, weight, bias in zip(ys, xs, plain, biases, strict=True):
         assert_right(y, x, exact(weight), bias)
-    assert len(gpu.launches) == 1
     assert "drops" not in caplog.text
 
 
 @pytest.mark.parametrize("arch", [ARCHITECTURES[2], ARCHITECTURES[3]])
-def test_a_group_with_fp8_tokens(small_trials, arch):
+def test_a_group_with_fp8_tokens(small_group_trials, arch):
     shapes = [shape for shape in SHAPES if shape[0]]
     plain = [random_fp8(n, k, (32, 128)) for _, n, k in shapes]
     with interpreted_card(arch) as gpu:
         xs = [
             quantize(torch.randn(m, k).bfloat16(), ActivationFormat((1, 64))) for m, _, k in shapes
         ]
-        for _ in range(2):
-            gpu.launches.clear()
-            ys = vllm_ckq.grouped_gemm(xs, list(map(preshuffle, plain)))
+        ys = grouped_in_one_launch(gpu, xs, plain)
     for y, x, weight in zip(ys, xs, plain, strict=True):
         assert_right(y, exact(unshuffle(x)), exact(weight))
-    assert len(gpu.launches) == 1

@@ -9,7 +9,7 @@ import torch
 import vllm_ckq
 from bench import isa
 from tests.amd import ARCHITECTURES, snippets
-from tests.amd.card import interpreted_card, orders_of, run_kernel
+from tests.amd.card import grouped_in_one_launch, interpreted_card, orders_of, run_kernel
 from tests.cases import E2M1, E2M1_VALUES, assert_right, exact, random_mx
 from tests.moe_cases import Block, random_routes
 from tests.mx_cases import (
@@ -29,7 +29,7 @@ from vllm_ckq.backends.hip.wmma import Wmma
 from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
 from vllm_ckq.layouts import orders
-from vllm_ckq.ops import grouped_plan, moe_plan, trial, tuning
+from vllm_ckq.ops import moe_plan, tuning
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E8M0
 
@@ -140,14 +140,9 @@ def test_wmma_leaves_the_alus_to_the_products(dtype, element):
 
 
 @pytest.fixture
-def small_trials(monkeypatch):
-    """Every candidate is checked, and the first one wins."""
+def small_trials(untimed_trials, monkeypatch):
     monkeypatch.setattr(tuning, "TIMED_TOKENS", (32,))
     monkeypatch.setattr(moe_plan, "TIMED_TOKENS", (1, 64))
-    monkeypatch.setattr(grouped_plan, "TIMED_TOKENS", (16,))
-    monkeypatch.setattr(grouped_plan, "SAMPLE_SHAPE", (64, 72))
-    monkeypatch.setattr(trial, "time_call", lambda *_: 10.0)
-    monkeypatch.setattr(tuning, "cached", lambda kind, key, make: make())
 
 
 @pytest.mark.parametrize(("size", "x_size", "k"), [(-4, 1, 2880), (20, 2**-12, 96)])
@@ -182,14 +177,11 @@ def test_moe(small_trials, caplog, arch, backend, dtype, element):
     [(ARCHITECTURES[0], "hip", E4M3), (ARCHITECTURES[3], "auto", E2M1)],
     ids=name_of,
 )
-def test_a_group_takes_one_launch(small_trials, caplog, arch, backend, element):
+def test_a_group_takes_one_launch(small_group_trials, caplog, arch, backend, element):
     plain = [random_mx(n, k, element) for n, k in ((72, 32), (21, 192), (136, 334))]
     xs = [torch.randn(m, w.shape[1]).to(BF16) for m, w in zip((3, 19, 1), plain, strict=True)]
     with interpreted_card(arch) as gpu:
-        for _ in range(2):
-            gpu.launches.clear()
-            ys = vllm_ckq.grouped_gemm(xs, list(map(preshuffle, plain)), backend=backend)
+        ys = grouped_in_one_launch(gpu, xs, plain, backend=backend)
     for y, x, weight in zip(ys, xs, plain, strict=True):
         assert_right(y, x, exact(weight))
-    assert len(gpu.launches) == 1
     assert "drops" not in caplog.text

@@ -20,7 +20,7 @@ from tests.mx_cases import (
 from vllm_ckq import mx_matmul, quantize_mx
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.triton import mx_gemm, mx_quantize
-from vllm_ckq.ops import mx_plan, trial, tuning
+from vllm_ckq.ops import mx_plan
 from vllm_ckq.ops.choice import mx_tiles
 from vllm_ckq.target import Target
 from vllm_ckq.weight import E8M0
@@ -121,12 +121,10 @@ def test_a_wrong_quantizer_never_serves(short_input, monkeypatch, caplog):
     assert "drops its MX quantizer" in caplog.text
 
 
-def test_a_wrong_tile_never_serves(monkeypatch, caplog):
+def test_a_wrong_tile_never_serves(untimed_trials, monkeypatch, caplog):
     """One candidate loses the last group of K."""
     monkeypatch.setattr(mx_plan, "TIMED_TOKENS", (16,))
     monkeypatch.setattr(mx_plan, "SAMPLE_SHAPE", (40, 288))
-    monkeypatch.setattr(trial, "time_call", lambda *_: 10.0)
-    monkeypatch.setattr(tuning, "cached", lambda kind, key, make: make())
     load = mx_plan.MxGemm.load
 
     def short(launch, a, b, *rest):

@@ -120,10 +120,8 @@ def test_the_reference_quantizes_x(make):
     assert_right(y, exact(unshuffle(vllm_ckq.quantize(x, GROUPS))), exact(weight))
 
 
-def test_linear_passes_its_check_at_load(monkeypatch, caplog):
+def test_linear_passes_its_check_at_load(untimed_trials, monkeypatch, caplog):
     monkeypatch.setattr(tuning, "TIMED_TOKENS", (33,))
-    monkeypatch.setattr(tuning, "cached", lambda kind, key, make: make())
-    monkeypatch.setattr(trial, "time_call", lambda *_: 10.0)
     monkeypatch.setattr(tuning.Examiner, "trials", lambda self, m: [self.subject.trial(3)])
     weight, x = WITH_ZEROS(40, 128), torch.randn(35, 128).to(BF16)
     seen = exact(unshuffle(vllm_ckq.quantize(x, GROUPS)))

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 from tests.amd.driver import interpreted_gpu
-from vllm_ckq import preshuffle
+from vllm_ckq import grouped_gemm, preshuffle
 from vllm_ckq.backends import experts, grouped
 from vllm_ckq.backends.base import Fp8Tokens, Problem
 from vllm_ckq.backends.hip import driver, tile
@@ -69,3 +69,13 @@ def run_kernel(arch, kernel, x, weight, bias=None, dequant=None, dtype=None):
         problem = Problem.of(shuffled, y.dtype, dequant or "auto", form)
         kernel.load(problem)(x, shuffled, bias, y)
     return y, problem
+
+
+def grouped_in_one_launch(gpu, xs, weights, biases=None, backend="auto"):
+    """Return the outputs of a second call, since the first also launches the check at load."""
+    shuffled = list(map(preshuffle, weights))
+    for _ in range(2):
+        gpu.launches.clear()
+        ys = grouped_gemm(xs, shuffled, biases, backend=backend)
+    assert len(gpu.launches) == 1
+    return ys

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,18 @@ def assert_pass_interpreted(*arguments, **environment):
     environment = os.environ | environment | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
+
+
+def poisoned_scratch():
+    """Within this context, temporaries start as all ones, which are NaN in every float type."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*arguments, **options):
+        tensor = new_empty(*arguments, **options)
+        tensor.view(torch.uint8).fill_(255)
+        return tensor
+
+    return mock.patch.object(torch.Tensor, "new_empty", poisoned)
 
 
 @dataclasses.dataclass

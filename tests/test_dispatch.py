@@ -9,7 +9,7 @@ import torch
 import vllm_ckq
 from tests.cases import assert_right, exact, random_fp8, random_mx, random_weight
 from tests.moe_cases import Block, random_routes
-from tests.runners import BF16, Runner
+from tests.runners import BF16, Runner, poisoned_scratch
 from vllm_ckq import ActivationFormat, preshuffle
 from vllm_ckq.ops import moe, product
 from vllm_ckq.ops.trial import on_fp8_grid
@@ -108,21 +108,12 @@ def test_both_sides_of_every_edge_are_right_and_compile_nothing(warm, monkeypatc
         layer.assert_right(layer(*inputs), *inputs)
 
 
-def test_nan_in_a_padding_row_and_in_scratch_changes_no_bit(warm, monkeypatch):
+def test_nan_in_a_padding_row_and_in_scratch_changes_no_bit(warm):
     layer, edges = warm
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*arguments, **options):
-        """All ones are NaN in every float type."""
-        tensor = new_empty(*arguments, **options)
-        tensor.view(torch.uint8).fill_(255)
-        return tensor
-
     for m in {4, *(most - 1 for most in edges if most > 2)}:
         x, *routes = layer.inputs(m)
         clean, x[-1] = layer(x, *routes), torch.nan
-        with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "new_empty", poisoned)
+        with poisoned_scratch():
             padded = layer(x, *routes)
         assert torch.equal(padded[:-1], clean[:-1])
         assert padded[-1].isnan().all()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import vllm_ckq
 from tests.cases import assert_right, exact, random_fp8
-from tests.runners import BF16, FP16, everywhere, on_gpu
+from tests.runners import BF16, FP16, everywhere, on_gpu, poisoned_scratch
 from vllm_ckq import ActivationFormat, QuantizedWeight, preshuffle, quantize, unshuffle
 from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.target import Target
@@ -174,9 +174,8 @@ def test_a_row_of_nan_stays_in_its_row(run, m, kind):
     weight, x = preshuffle(random_fp8(128, 512, device=run.device)), run.randn(m, 512)
     clean = run.linear(x, weight, None, x_format)
     x[-1], x[0, 200] = torch.nan, torch.nan
-    for blocks in (-(-m // 64) * 64 * 512, -(-m // 64) * 64 * 16):  # the quantizer's outputs
-        torch.full((blocks,), 255, dtype=torch.uint8, device=run.device)
-    padded = run.linear(x, weight, None, x_format)
+    with poisoned_scratch():
+        padded = run.linear(x, weight, None, x_format)
     assert torch.equal(padded[1:-1], clean[1:-1])
     assert padded[[0, -1]].isnan().all()
 

@@ -16,16 +16,9 @@ import triton
 import triton.language as tl
 
 from vllm_ckq.backends.triton.elements import unscaled
-from vllm_ckq.backends.triton.operands import (
-    inside_k,
-    load_as_fp8,
-    load_stored,
-    load_tokens,
-    load_weights,
-    row_features,
-    sum_scales,
-    token_places,
-)
+from vllm_ckq.backends.triton.fp8_operands import load_as_fp8, load_stored, sum_scales
+from vllm_ckq.backends.triton.operands import inside_k, load_tokens, load_weights, token_places
+from vllm_ckq.backends.triton.places import row_features
 
 BAND = tl.constexpr(8)
 """Token tiles that run together, so that they stay in the cache while the weights stream past."""
@@ -223,21 +216,3 @@ def grouped(
         tl.load(entry + 5) != 0,
         S,
     )
-
-
-@triton.jit
-def expand(
-    words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    dense: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    stride: tl.tensor,
-    S: tl.constexpr,
-) -> None:
-    """Write one chunk of one panel into a dense matrix, which is padded as the layout is."""
-    chunk, first = tl.program_id(0), tl.program_id(1) * 64
-    weights = load_weights(words, scales, zeros, first, n, chunk, k, dense.dtype.element_ty, S)
-    feature = row_features(first, tl.arange(0, 64), S).to(tl.int64)
-    tl.store(dense + feature[:, None] * stride + chunk * 64 + tl.arange(0, 64)[None, :], weights)

@@ -43,7 +43,6 @@ def _rewritten(function, *inputs):
 
     def rewrite(module, _):
         Fusion()(module.graph)
-        module.graph.eliminate_dead_code()
         module.graph.lint()
         module.recompile()
         names = (getattr(node.target, "_name", "") for node in module.graph.nodes)
@@ -83,6 +82,21 @@ def check_an_mlp_with_its_norms_becomes_three_calls():
         y = activated(x, weights[0], function) @ exact(weights[1]).T
         for one, expected in zip(found, normed(y, residual, inputs[2]), strict=True):
             assert_close(one, expected, 2)
+
+
+def check_the_spelling_of_transformers_fuses_too():
+    (gate_up, down), weights = _mlp()
+
+    def block(x, residual, gain):
+        total = residual + x
+        y = gate_up(torch.ops.vllm_ir.rms_norm(total, gain, EPSILON).view(-1, HIDDEN))
+        return total + down(_glu("silu", y.view(1, -1, 2 * INNER)).view(-1, INNER))
+
+    x, residual, gain = _inputs()
+    y, calls = _rewritten(block, x[None], residual[None], gain)
+    assert calls == ["ckq::fused_linear", "ckq::linear"], calls
+    x, total = normed(x[None], residual[None], gain)
+    assert_close(y, total + activated(x, weights[0]) @ exact(weights[1]).T, 2)
 
 
 def check_what_has_other_readers_stays_apart():

@@ -31,6 +31,7 @@ from tests.tiny_models import (
     dense_model,
     edit_tensors,
     job,
+    qwen3_model,
     run_jobs,
     stored_bytes,
     with_config,
@@ -246,8 +247,9 @@ def test_bad_input_stops_with_its_cause(served, name):
 
 COMPILED = {
     "int4": GOOD["gptq-g64-zeros-fp16-scales"],
+    "own_model": Tiny(awq_config, 128, False, make_model=qwen3_model),
     "act_order": GOOD["gptq-act-order"],
-    "fp8_block": TinyFp8(fp8_config, (128, 128)),
+    "fp8_block": TinyFp8(fp8_config, (128, 128), make_model=qwen3_model),
     "fp8_static": TinyFp8(fp8_config, (None, None), "static"),
     "experts": Tiny(awq_config, 128, False, **SPARSE),
     "mx_experts": TinyMx(compressed_mx_config),
@@ -267,9 +269,9 @@ def test_default_compilation(tmp_path, names):
     for name, result in run_jobs(jobs, tmp_path).items():
         assert_same_answers(result, models[name], "fp8" if "fp8" in name else "bfloat16")
         assert not ON_GPU or "Graph capturing finished" in result["log"]
-        if ON_GPU and torch.cuda.get_device_capability() == (9, 0):
-            fused = "a norm" if "experts" in name else "silu"
-            assert f"{fused} into linear layers" in result["log"]
+        if "experts" not in name and ON_GPU and torch.cuda.get_device_capability() == (9, 0):
+            assert "silu into linear layers" in result["log"]
+            assert name == "act_order" or "ckq fuses a norm" in result["log"]
 
 
 @pytest.mark.gpu

@@ -224,7 +224,13 @@ def failures(tmp_path_factory):
     report = tmp_path_factory.mktemp("layers") / "failures.json"
     done = subprocess.run(
         [sys.executable, "-m", "tests.test_layers", report],
-        env=os.environ | {"CKQ_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+        env=os.environ
+        | {
+            "CKQ_CPU": "1",
+            "TRITON_INTERPRET": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            "OMP_NUM_THREADS": "1",
+        },
         capture_output=True,
         text=True,
     )

@@ -16,10 +16,10 @@ from transformers import (
     DeepseekV3ForCausalLM,
     GptOssConfig,
     GptOssForCausalLM,
-    Qwen2Config,
     Qwen2ForCausalLM,
     Qwen2MoeConfig,
     Qwen2MoeForCausalLM,
+    Qwen3ForCausalLM,
 )
 
 from tests import checkpoints
@@ -47,15 +47,24 @@ _MLA_ON_GPU = {
 MLA_ENGINE = _MLA_ON_GPU if ON_GPU else {}
 
 
-def dense_model(intermediate=384):
+def dense_model(intermediate=384, kind=Qwen2ForCausalLM):
     """Qwen2 has merged qkv and gate/up layers, and a bias in qkv."""
     sizes = {"hidden_size": 256, "intermediate_size": intermediate, "vocab_size": 256}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    model = Qwen2ForCausalLM(Qwen2Config(**sizes, **heads, initializer_range=0.05))
+    model = kind(kind.config_class(**sizes, **heads, initializer_range=0.05))
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(0, 0.5)
     return model.bfloat16().float().eval().requires_grad_(False)
+
+
+def qwen3_model(intermediate=384):
+    """vLLM has its own code for Qwen3, where it runs Qwen2 through Transformers."""
+    model = dense_model(intermediate, Qwen3ForCausalLM)
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
+            parameter.copy_((0.5 + torch.rand_like(parameter)).bfloat16())
+    return model
 
 
 def sparse_model(intermediate=384):

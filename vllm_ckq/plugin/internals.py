@@ -1,7 +1,6 @@
 """Every internal vLLM name that the quantization plugin uses. A vLLM upgrade starts here."""
 
 from vllm import envs
-from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode, get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
@@ -75,7 +74,6 @@ __all__ = [
     "FusedMoEMethodBase",
     "GptOssMxfp4Config",
     "INCConfig",
-    "InductorPass",
     "LinearBase",
     "LinearMethodBase",
     "LoRAExpertsMixin",

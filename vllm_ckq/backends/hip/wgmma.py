@@ -7,13 +7,14 @@ import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import getsource
 from typing import Any, ClassVar
 
 from torch import Tensor
 from triton.runtime import driver
 
+from vllm_ckq.backends import hazards, paths
 from vllm_ckq.backends.base import Launch, Problem
-from vllm_ckq.backends.hazards import overwritten_operands
 from vllm_ckq.backends.hip.compiler import CPP_TYPES, compile_kernel
 from vllm_ckq.backends.hip.driver import POINTER, Function, address
 from vllm_ckq.backends.hip.tile import Macros
@@ -37,11 +38,12 @@ _SWIZZLES, _MAP_TYPE_UINT16 = {64: 2, 128: 3}, 1  # CUtensorMapSwizzle, CUtensor
 def _is_sound(binary: bytes) -> bool:
     def inspect() -> bytes:
         try:
-            return "\n".join(overwritten_operands(binary)).encode()
+            return "\n".join(hazards.overwritten_operands(binary)).encode()
         except subprocess.CalledProcessError:
             return b"newer than Triton's disassembler"
 
-    if cached("hazards", hashlib.sha256(binary).hexdigest(), inspect):
+    checker = "".join(getsource(module) for module in (hazards, paths))
+    if cached("hazards", hashlib.sha256(binary).hexdigest() + checker, inspect):
         logger.warning("ckq cannot prove this NVRTC's Hopper kernel right, so a slower one serves")
         return False
     return True

@@ -8,7 +8,7 @@ DEQUANT_MODES = ("auto", "nearest", "truncate", "unbiased")
 
 @dataclass(frozen=True)
 class Settings:
-    """See docs/serving.md.
+    """See docs/settings.md.
 
     Attributes:
         backend: `auto` for the fastest kernel, `timed` to find it by timing, or one family.

@@ -50,7 +50,7 @@ def _compile(pool: Pool, sides: Sides, options: argparse.Namespace, start: float
     """Run each side of each setting once, and return what went wrong with ckq."""
     from bench.wide_worker import Job
 
-    settings = sorted((s for s in sides if not s.obstacle), key=lambda s: -s.peak_bytes)
+    settings = [setting for setting in sides if not setting.obstacle]
     jobs = [Job(setting, (side,), timed=False) for setting in settings for side in sides[setting]]
     jobs = [job for job in jobs if options.again or not _mark(job.setting, *job.sides).exists()]
     room, problems = options.gigabytes * 1e9 - options.jobs * _CONTEXT_BYTES, []

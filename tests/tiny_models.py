@@ -63,7 +63,8 @@ def qwen3_model(intermediate=384):
     model = dense_model(intermediate, Qwen3ForCausalLM)
     for name, parameter in model.named_parameters():
         if name.endswith("norm.weight"):
-            parameter.copy_((0.5 + torch.rand_like(parameter)).bfloat16())
+            size = 0.5 if "self_attn" in name else 1  # Sharp attention would magnify rounding.
+            parameter.copy_(size * (0.5 + torch.rand_like(parameter)).bfloat16())
     return model
 
 

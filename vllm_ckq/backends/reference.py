@@ -51,6 +51,7 @@ def _multiply(
     multiply_plain(plain, unshuffle(weight), bias, y)
 
 
+@torch.no_grad()
 def multiply_plain(
     x: Tensor | QuantizedWeight, weight: QuantizedWeight, bias: Tensor | None, y: Tensor
 ) -> None:

@@ -8,6 +8,7 @@ from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.ops.product import (
     aligned,
     check_operands,
+    check_preshuffled,
     multiply,
     plan_for,
     token_form,
@@ -61,6 +62,7 @@ def warm_up(
     Returns:
         Which kernel serves which numbers of tokens, as text for a log.
     """
+    check_preshuffled(weight)
     form = token_form(activations, weight)
     return plan_for(widened(weight), dtype, form, (backend, dequant)).summary
 

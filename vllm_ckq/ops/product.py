@@ -31,12 +31,17 @@ def check_dtype(dtype: torch.dtype) -> None:
         raise ValueError(f"activations must be fp16 or bf16, not {dtype}")
 
 
+def check_preshuffled(weight: object) -> None:
+    """Raise ValueError unless kernels can read the weight."""
+    if not isinstance(weight, PreshuffledWeight):
+        raise ValueError(f"weight must come from preshuffle(), but is a {type(weight).__name__}")
+
+
 def check_operands(
     x: Tensor | Preshuffled, weight: PreshuffledWeight, bias: Tensor | None, dtype: torch.dtype
 ) -> None:
     """Raise ValueError unless the operands fit together, for an output of `dtype`."""
-    if not isinstance(weight, PreshuffledWeight):
-        raise ValueError(f"weight must come from preshuffle(), but is a {type(weight).__name__}")
+    check_preshuffled(weight)
     check_fit(x, weight, bias, dtype)
 
 

@@ -39,7 +39,7 @@ def build(kernel: Any, problem: Problem, *signature: Any, **options: int) -> Any
         return _compile(kernel, problem.target, *signature, **options)
     if not triton.knobs.runtime.interpret or problem.dtype != torch.float16:
         # The interpreter's bf16 products are wrong.
-        raise ValueError("on a CPU, the triton backend needs TRITON_INTERPRET=1 and fp16")
+        raise ValueError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 and fp16")
     return kernel
 
 

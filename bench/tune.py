@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import functools
 import math
+import random
 import statistics
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -25,20 +26,20 @@ from vllm_ckq.ops.product import token_form
 from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, MxFormat
 
-# Qwen3-14B and Qwen2.5-7B stay out, to show the model on shapes that it has not seen.
-FITTED = [
-    ("Qwen3-8B", 1),
-    ("Qwen3-8B", 4),
-    ("Qwen3-32B", 1),
-    ("Llama-3.1-70B", 4),
-    ("Gemma-3-27B", 1),
-    ("Qwen3-0.6B", 1),
-]
-BURST_TOKENS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536)
-SUSTAINED_SHAPES, SUSTAINED_TOKENS = 5, (2500, 4096)
-LONGEST_BURST_FLOP = 2.2e11
+_SHAPES, _MOST_WEIGHTS = 44, 2**28
+_BURST_RANGES = (1, 2), (3, 4), (5, 8), (9, 16), (17, 32), (33, 64), (65, 128), (129, 256)
+_BURST_RANGES += (129, 512), (257, 1024), (513, hopper.SUSTAINED_TOKENS)
+SUSTAINED_SHAPES, SUSTAINED_TOKENS = [*MODELS["Qwen3-8B"].linears(), (1536, 4096)], (2500, 4096)
+LONGEST_BURST_FLOP, _GRAPH_FLOP = 2.2e11, 5e10
+_DISTURBED = 1.3  # times the prediction
+_CONTENDER = 1.3  # times the best. Slower options are timed only once.
 
-FORMATS: dict[str, AnyFormat] = {"int4": Format(), "fp8": Fp8Format(), "mxfp8": MxFormat(8)}
+FORMATS: dict[str, AnyFormat] = {
+    "int4": Format(),
+    "int4-short-groups": Format(32, symmetric=False),
+    "fp8": Fp8Format(),
+    "mxfp8": MxFormat(8),
+}
 
 Times = dict[HopperKernel, float]
 Cases = dict[tuple[Problem, int], Times]
@@ -55,7 +56,7 @@ def time_options(
     plain = form.random_weight(n, k)
     first, dense = preshuffle(plain), plain.dequantize(form.dtype)
     problem = Problem.of(first, form.dtype, "auto", token_form(activations, first))
-    copies = min(40, timing.UNCACHED_BYTES // first.nbytes + 2)
+    copies = min(32, timing.UNCACHED_BYTES // 2 // first.nbytes + 2)
     weights = [dataclasses.replace(first, words=first.words.clone()) for _ in range(copies)]
     kernels = {kernel for m in tokens for kernel in hopper.options(problem, m)}
     with ThreadPoolExecutor() as pool:
@@ -68,7 +69,7 @@ def time_options(
         x = torch.randn(m, k, device="cuda", dtype=form.dtype)
         exact = on_fp8_grid(x)
         y, expected = x.new_empty(m, n), (exact @ dense.T).float()
-        used = weights if m <= 128 else weights[:4]
+        used = weights[: max(2, int(_GRAPH_FLOP / (2 * m * n * k)))]
 
         def run(call: Call) -> None:
             # In a model, another kernel stands between two layers. In a layer benchmark, none does.
@@ -77,15 +78,19 @@ def time_options(
                 if index % 2:
                     scratch.add_(1)
 
-        graphs = {}
-        for kernel in hopper.options(problem, m):
+        graphs = {
+            kernel: timing.capture(functools.partial(run, calls[kernel]), keeper)
+            for kernel in hopper.options(problem, m)
+        }
+        for kernel in graphs:
             calls[kernel](exact, None, first, None, y.fill_(math.nan))
             timing.check(y, expected, f"{kernel} at {m} x {n} x {k}")
-            graphs[kernel] = timing.capture(functools.partial(run, calls[kernel]), keeper)
-        sustained = m > hopper.SUSTAINED_TOKENS
-        times = timing.interleaved(
-            graphs, *((1, timing.SETTLED_MILLISECONDS) if sustained else (3, 0))
-        )
+        if m > hopper.SUSTAINED_TOKENS:
+            times = timing.interleaved(graphs, 1, timing.SETTLED_MILLISECONDS)
+        else:
+            times = timing.rough(graphs)
+            close = [one for one in graphs if times[one] <= _CONTENDER * min(times.values())]
+            times |= timing.interleaved({one: graphs[one] for one in close}, 3, 0, times)
         return {kernel: time / len(used) for kernel, time in times.items()}
 
     too_long = range(int(LONGEST_BURST_FLOP / (2 * n * k)), hopper.SUSTAINED_TOKENS)
@@ -105,22 +110,38 @@ def fit(cases: Cases) -> dict[str, dict[str, list[float]]]:
             rows[hopper.weights_key(kernel, m)].append(equation)
     weights: dict[str, dict[str, list[float]]] = defaultdict(dict)
     for (regime, label), equations in sorted(rows.items()):
-        solution, _ = nnls(np.array(equations)[:, :-1], np.array(equations)[:, -1])
+        system = np.array(equations)
+        for _ in range(2):  # The second fit leaves out times that something has disturbed.
+            solution, _ = nnls(system[:, :-1], system[:, -1])
+            system = system[system[:, -1] < _DISTURBED * system[:, :-1] @ solution]
         weights[regime][label] = [float(f"{weight:.4g}") for weight in solution]
     return weights
+
+
+def burst_cases() -> list[tuple[int, int, tuple[int, ...]]]:
+    """Draw N, K and token counts. No model's shapes are among them, but by chance."""
+    draw, cases = random.Random(0), list[tuple[int, int, tuple[int, ...]]]()
+
+    def between(least: int, most: int) -> int:
+        return round(least * (most / least) ** draw.random())
+
+    while len(cases) < _SHAPES:
+        n, k = 128 * between(8, 448), 256 * between(2, 112)
+        if n * k <= _MOST_WEIGHTS:
+            cases.append((n, k, tuple(between(*limits) for limits in _BURST_RANGES)))
+    return cases
 
 
 def measure_all(kind: str) -> Cases:
     """Return the times that the model for a kind of weight is fitted to."""
     form = FORMATS[kind]
-    shapes = [shape for name, ranks in FITTED for shape in MODELS[name].linears(ranks)]
     cases: Cases = {}
     # An fp8 checkpoint may also leave activations in 16 bits, which fewer kernels serve.
     runs = [(form.activations, 1), (None, 2)] if form.activations else [(None, 1)]
     for activations, step in runs:
-        for shape in shapes[::step]:
-            cases |= time_options(form, activations, *shape, BURST_TOKENS)
-        for shape in shapes[:SUSTAINED_SHAPES]:
+        for case in burst_cases()[::step]:
+            cases |= time_options(form, activations, *case)
+        for shape in SUSTAINED_SHAPES:
             cases |= time_options(form, activations, *shape, SUSTAINED_TOKENS)
     return cases
 

@@ -21,6 +21,7 @@ from vllm_ckq.ops.hopper_kernels import INT4_BY_FP8_KERNELS, HopperKernel, kerne
 SUSTAINED_TOKENS = 2048
 """Above this, layers run long enough to hit the power limit, which changes the ranking."""
 
+_MOST_UNSHARED = 512  # Above this, sharing fp8 tokens saves power, which no burst shows.
 _MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
 # A cluster must lie inside one group of 16 or 18 multiprocessors, so larger ones leave some idle.
@@ -71,6 +72,9 @@ def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
     for kernel in () if m <= 4 and decoders else kernels:
         if isinstance(kernel, Decode) or not narrowest <= kernel.tokens <= widest:
             continue
+        unshared = kernel.token_rows and kernel.sharers == 1
+        if (m > SUSTAINED_TOKENS and kernel.tokens % 64) or (m > _MOST_UNSHARED and unshared):
+            continue
         yield kernel
         steps = problem.chunks // problem.step_chunks(kernel.chunks)
         for split in _split_versions(kernel) if m <= SUSTAINED_TOKENS else ():
@@ -103,7 +107,11 @@ def terms(kernel: HopperKernel, problem: Problem, m: int) -> tuple[float, ...]:
 
 def weights_key(kernel: HopperKernel, m: int) -> tuple[str, str]:
     """Return where the kernel's weights for `m` tokens stand in the file."""
-    return "sustained" if m > SUSTAINED_TOKENS else "burst", _label(kernel)
+    return _regime(m), _label(kernel)
+
+
+def _regime(m: int) -> str:
+    return "sustained" if m > SUSTAINED_TOKENS else "burst"
 
 
 @functools.cache
@@ -113,7 +121,10 @@ def _label(kernel: HopperKernel) -> str:
 
 def weights_file(problem: Problem) -> Path:
     """Return the file with the model for the problem's kind of weight."""
-    kind = "int4" if problem.four_bits else "mxfp8" if problem.is_mx else "fp8"
+    if problem.four_bits:  # Short groups, as in MXFP4, leave no room to scale sums.
+        kind = "int4" if problem.group >= 2 * CHUNK_K else "int4-short-groups"
+    else:
+        kind = "mxfp8" if problem.is_mx else "fp8"
     return Path(__file__).with_name(f"hopper-{kind}.json")
 
 
@@ -123,13 +134,13 @@ def _weights(file: Path) -> dict[str, dict[str, list[float]]]:
 
 
 def choose(problem: Problem, m: int) -> HopperKernel:
-    """Return the kernel with the least predicted time."""
+    """Return the kernel with the least predicted time, of those that the model was fitted for."""
     if expanding := _expanding(problem, m):
         return expanding
-    weights = _weights(weights_file(problem))
+    weights = _weights(weights_file(problem))[_regime(m)]
 
     def microseconds(kernel: HopperKernel) -> float:
-        regime, label = weights_key(kernel, m)
-        return float(sum(map(operator.mul, weights[regime][label], terms(kernel, problem, m))))
+        return float(sum(map(operator.mul, weights[_label(kernel)], terms(kernel, problem, m))))
 
-    return min(options(problem, m), key=microseconds)
+    fitted = (kernel for kernel in options(problem, m) if _label(kernel) in weights)
+    return min(fitted, key=microseconds)

@@ -13,7 +13,16 @@ from vllm_ckq.ops.samples import with_moderate_scales
 from vllm_ckq.ops.tuning import tuned_table
 
 # The choice at each of these serves the token counts just below it; the last also serves all above.
-_PLANNED_TOKENS = (2, 4, 8, *range(16, 512, 16), *range(512, 2048, 32), *range(2048, 16385, 128))
+_PLANNED_TOKENS = (
+    2,
+    4,
+    8,
+    16,
+    24,
+    *range(32, 512, 16),
+    *range(512, 2048, 32),
+    *range(2048, 16385, 128),
+)
 
 
 def table_of(rule: Callable[[int], Any]) -> list[tuple[int, Any]]:

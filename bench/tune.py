@@ -27,8 +27,8 @@ from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, MxFormat
 
 _SHAPES, _MOST_WEIGHTS = 44, 2**28
-_BURST_RANGES = (1, 2), (3, 4), (5, 8), (9, 16), (17, 32), (33, 64), (65, 128), (129, 256)
-_BURST_RANGES += (129, 512), (257, 1024), (513, hopper.SUSTAINED_TOKENS)
+_FEW_RANGES = (1, 2), (3, 4), (5, 8), (9, 16), (17, 32), (33, 64), (65, 128), (129, 256)
+_BURST_RANGES = *_FEW_RANGES, (129, 512), (257, 1024), (513, hopper.SUSTAINED_TOKENS)
 SUSTAINED_SHAPES, SUSTAINED_TOKENS = [*MODELS["Qwen3-8B"].linears(), (1536, 4096)], (2500, 4096)
 LONGEST_BURST_FLOP, _GRAPH_FLOP = 2.2e11, 5e10
 _DISTURBED = 1.3  # times the prediction
@@ -123,7 +123,7 @@ def burst_cases() -> list[tuple[int, int, tuple[int, ...]]]:
     draw, cases = random.Random(0), list[tuple[int, int, tuple[int, ...]]]()
 
     def between(least: int, most: int) -> int:
-        return round(least * (most / least) ** draw.random())
+        return round(least * math.pow(most / least, draw.random()))
 
     while len(cases) < _SHAPES:
         n, k = 128 * between(8, 448), 256 * between(2, 112)

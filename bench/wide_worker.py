@@ -152,6 +152,7 @@ def _humming_only_for(rows: Sequence[int]) -> Iterator[None]:
         layer, compute, table = resolve(*arguments, **options)
         if not isinstance(table, dict):  # An upper bound of 0 is none.
             table = [e for e in table if any(e[0] < m and (m <= e[1] or e[1] <= 0) for m in rows)]
+            table[0] = [0, *table[0][1:]]  # The launcher also looks up one row.
         return layer, compute, table
 
     with (

@@ -249,6 +249,7 @@ COMPILED = {
     "int4": GOOD["gptq-g64-zeros-fp16-scales"],
     "own_model": Tiny(awq_config, 128, False, make_model=qwen3_model),
     "act_order": GOOD["gptq-act-order"],
+    "shared_order": Tiny(gptq_config, 128, True, settings=ACT_ORDER, orders="share"),
     "fp8_block": TinyFp8(fp8_config, (128, 128), make_model=qwen3_model),
     "fp8_static": TinyFp8(fp8_config, (None, None), "static"),
     "experts": Tiny(awq_config, 128, False, **SPARSE),
@@ -269,9 +270,9 @@ def test_default_compilation(tmp_path, names):
     for name, result in run_jobs(jobs, tmp_path).items():
         assert_same_answers(result, models[name], "fp8" if "fp8" in name else "bfloat16")
         assert not ON_GPU or "Graph capturing finished" in result["log"]
-        if "experts" not in name and ON_GPU and torch.cuda.get_device_capability() == (9, 0):
-            assert "silu into linear layers" in result["log"]
-            assert name == "act_order" or "ckq fuses a norm" in result["log"]
+        fusible = name not in ("act_order", "experts", "mx_experts")
+        if fusible and ON_GPU and torch.cuda.get_device_capability() == (9, 0):
+            assert "ckq fuses a norm and silu into linear layers" in result["log"]
 
 
 @pytest.mark.gpu

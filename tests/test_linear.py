@@ -200,6 +200,11 @@ def test_a_bad_call_is_refused(change, message):
         vllm_ckq.linear(**call | change)
 
 
+def test_warm_up_refuses_a_weight_that_is_not_preshuffled():
+    with pytest.raises(ValueError, match="must come from preshuffle"):
+        vllm_ckq.warm_up(random_weight(16, 64), torch.bfloat16)
+
+
 def test_a_product_worked_by_hand():
     values = torch.tensor([[9, 6, 15], [0, 3, 4]], dtype=torch.uint8)
     zeros = torch.tensor([[8], [3]], dtype=torch.uint8)

@@ -44,6 +44,20 @@ def finish(layer):
     return layer
 
 
+def load_twice(layer, first, second):
+    """`first` and `second` load the layer."""
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    layerwise.record_metadata_for_reloading(layer)
+    first()
+    layer.quant_method.process_weights_after_loading(layer)
+    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
+    layerwise.initialize_layerwise_reload(layer)
+    second()
+    assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
+    return layer
+
+
 def assert_serves(layer, dense):
     """Any dynamic quantization keeps these inputs, as they have one magnitude."""
     x = torch.randn(3, dense.shape[1]).sign()

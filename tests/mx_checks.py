@@ -22,9 +22,11 @@ from tests.checkpoints import (
     quark_mx_config,
     stored,
 )
-from tests.layers import assert_serves, finish, load, make_layer, parsed, refused
+from tests.layers import assert_serves, finish, load, load_twice, make_layer, parsed, refused
 from tests.mx_cases import E4M3, E5M2, every_scale
 from vllm_ckq import Glu
+from vllm_ckq.layouts import preshuffled
+from vllm_ckq.target import Target
 
 FAMILIES = [
     (compressed_mx_config(E2M1), E2M1),
@@ -68,6 +70,21 @@ def check_mx_ranks_may_cut_a_group_or_a_word():
         _assert_keeps_x(
             load(layer, checkpoints.mx(weight, config)), exact(weight).chunk(4, 1)[rank]
         )
+
+
+def check_a_reload_keeps_what_hoppers_kernels_assume_of_scales():
+    config = compressed_mx_config(E4M3)
+
+    def reloaded(dtype, *sizes):
+        layer = make_layer("ReplicatedLinear", config, 64, 16, params_dtype=dtype)
+        tensors = [checkpoints.mx(random_mx(16, 64, E4M3, size=size), config) for size in sizes]
+        with mock.patch.object(preshuffled, "Target", mock.Mock(of=lambda _: Target("sm90"))):
+            return load_twice(layer, *(functools.partial(load, layer, one) for one in tensors))
+
+    for dtype, far, cause in (torch.bfloat16, 20, "pass 2^7"), (torch.float16, -20, "fp16's range"):
+        assert reloaded(dtype, far, -4).quant_method.layout[-1] == "fp8-moderate-scales"
+        with refused(cause):
+            reloaded(dtype, -4, far)
 
 
 def check_mx_merged_layers_and_a_padded_head():

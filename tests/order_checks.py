@@ -14,7 +14,7 @@ from tests.checkpoints import (
     random_groups,
     stored,
 )
-from tests.layers import assert_serves, finish, load, make_layer, refused
+from tests.layers import assert_serves, finish, load, load_twice, make_layer, refused
 from tests.moe_cases import Block
 
 GPTQ = gptq_config(32, False, desc_act=True)
@@ -117,25 +117,11 @@ def check_act_order_in_a_head_and_in_mla():
     assert torch.equal(recovered, exact(weight).float().bfloat16())
 
 
-def _reloaded(layer, first, second):
-    """`first` and `second` load the layer."""
-    from vllm.model_executor.model_loader.reload import layerwise
-
-    layerwise.record_metadata_for_reloading(layer)
-    first()
-    layer.quant_method.process_weights_after_loading(layer)
-    addresses = [parameter.data_ptr() for parameter in layer.parameters()]
-    layerwise.initialize_layerwise_reload(layer)
-    second()
-    assert [parameter.data_ptr() for parameter in layer.parameters()] == addresses
-    return layer
-
-
 def check_a_reload_may_bring_another_order():
     def reloaded(first, second, ranks):
         layer = make_layer("RowParallelLinear", GPTQ, 2048, 64, ranks=ranks)
         loads = [lambda w=w: load(layer, stored(w, GPTQ)) for w in (first, second)]
-        return _reloaded(layer, *loads)
+        return load_twice(layer, *loads)
 
     plain = _weight(64, 2048, groups=_in_order(2048))
     for second, ranks in itertools.product([_weight(64, 2048), plain], [1, 2]):
@@ -243,7 +229,7 @@ def check_act_order_experts_reload_with_another_order():
             lambda b=b: list(layer.load_weights(experts.named_tensors(b, GPTQ).items()))
             for b in (first, second)
         ]
-        return _reloaded(layer, *loads)
+        return load_twice(layer, *loads)
 
     second = shuffled_block(64, "pairs")
     experts.assert_serve([reloaded(shuffled_block(64, "pairs"), second)], second)

@@ -34,7 +34,7 @@ class CkqMethod:
         self.prefix, self.scheme = prefix, scheme
         self.settings: dict[str, Any] = current_settings().for_kernels()
         self._dtypes: tuple[torch.dtype, ...] | None = None
-        self._small: list[bool] | None = None
+        self._small: list[bool] = []
         self._cache_key = layouts_in_cache_key() if scheme.order or scheme.is_mx else {}
         self._sorters: list[Sorter] = []
 
@@ -59,9 +59,9 @@ class CkqMethod:
         if self._dtypes not in (None, dtypes):
             raise ValueError(f"reloaded tensors must be {self._dtypes}, as graphs hold them")
         small = [has_small_scales(weight.order, dtype) for weight in weights]
-        if self._small not in (None, small):
+        if any(before > now for before, now in zip(self._small, small, strict=False)):
             limit = "leave fp16's range" if dtype == torch.float16 else "pass 2^7"
-            raise ValueError(f"reloaded MX scales must {limit} if and only if the first ones did")
+            raise ValueError(f"reloaded MX scales may not {limit}, as the earlier ones did not")
         self._dtypes, self._small = dtypes, small
         self._cache_key[self.prefix] = f"{small} {[sorter.decisions for sorter in self._sorters]}"
 

@@ -21,6 +21,7 @@ from vllm_ckq.ops.hopper_kernels import INT4_BY_FP8_KERNELS, HopperKernel, kerne
 SUSTAINED_TOKENS = 2048
 """Above this, layers run long enough to hit the power limit, which changes the ranking."""
 
+_LONGEST_FOR_FEW_WARPS = 2048  # Beyond this K, four warps keep too few bytes in flight.
 _MOST_UNSHARED = 512  # Above this, sharing fp8 tokens saves power, which no burst shows.
 _MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
@@ -66,7 +67,8 @@ def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
         yield expanding
     kernels = kernels_for(problem)
     decoders = [kernel for kernel in kernels if isinstance(kernel, Decode) and kernel.tokens >= m]
-    yield from (kernel for kernel in decoders if kernel.tokens == decoders[0].tokens)
+    fewest_warps = 8 if problem.k > _LONGEST_FOR_FEW_WARPS else 0
+    yield from (k for k in decoders if k.tokens == decoders[0].tokens and k.warps >= fewest_warps)
     narrowest = 128 if m > SUSTAINED_TOKENS else max(17, min(m / 4, 96)) if m > 16 else 16
     widest = max(16, 1.5 * m if problem.four_bits else 2 * m - 1, 32 * (m > 16))
     for kernel in () if m <= 4 and decoders else kernels:

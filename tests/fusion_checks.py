@@ -127,6 +127,15 @@ def check_an_unknown_activation_or_a_computed_gain_stays_apart():
     assert_close(y, _glu("silu", both.clamp(max=0.5)), 2)
 
 
+def check_a_gain_for_each_token_stays_apart():
+    (gate_up, _), (weight, _) = _mlp()
+    x, residual, _ = _inputs()
+    gains = torch.randn_like(x)
+    y, calls = _rewritten(lambda *inputs: gate_up(_norm(*inputs)[0]), x, residual, gains)
+    assert calls == ["ckq::linear"], calls
+    assert_close(y, normed(x, residual, gains)[0] @ exact(weight).T, 2)
+
+
 def check_only_a_decoders_own_mlp_is_paired():
     for prefix, paired in [
         ("language_model.model.layers.3.mlp.gate_up_proj", True),

@@ -140,7 +140,8 @@ def _fits(norm: _Norm) -> bool:
     x, residual, gain = map(_value, nodes)
     alike = x.dtype == residual.dtype == gain.dtype and str(x.shape) == str(residual.shape)
     k, sized = x.shape[-1], sum(not isinstance(size, int) for size in x.shape) < 2
-    return alike and sized and x.dtype in ACTIVATION_DTYPES and not k % ALIGNMENT and k <= _WIDEST
+    one_row = gain.shape == (k,) and gain.is_contiguous() and not k % ALIGNMENT and k <= _WIDEST
+    return alike and sized and one_row and x.dtype in ACTIVATION_DTYPES
 
 
 def _join(linear: Node, norm: _Norm | None) -> None:

@@ -22,7 +22,7 @@ SUSTAINED_TOKENS = 2048
 """Above this, layers run long enough to hit the power limit, which changes the ranking."""
 
 _LONGEST_FOR_FEW_WARPS = 2048  # Beyond this K, four warps keep too few bytes in flight.
-_MOST_UNSHARED = 512  # Above this, sharing fp8 tokens saves power, which no burst shows.
+_MOST_UNSHARED = 192  # Above this, sharing fp8 tokens saves power, which no burst shows.
 _MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
 # A cluster must lie inside one group of 16 or 18 multiprocessors, so larger ones leave some idle.

@@ -16,6 +16,7 @@ INT4_KERNELS: tuple[HopperKernel, ...] = (
     Decode(2, 2, 4, 1, 2, 8),
     Decode(2, 2, 8, 1, 2, 4),
     Decode(2, 2, 16, 1, 2, 2),
+    Decode(2, 4, 8, 1, 1, 3),
     Decode(4, 1, 16, 1, 4, 2),
     Decode(4, 2, 8, 1, 2, 4),
     Decode(4, 2, 16, 1, 2, 2),

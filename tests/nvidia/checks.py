@@ -140,37 +140,34 @@ def test_linear_kernels_that_activate(kernel, m, make):
     assert_close(y, activated(x, weight), 2)
 
 
-@pytest.mark.parametrize("element", [E2M1, E4M3, torch.float8_e5m2])
-def test_mx_in_fp16_on_either_side_of_moderate_scales(element):
-    promised = []
+def problems_of(assert_right_around, element):
+    """Run such a check on the kernel that Hopper's rule permits, and return its problems."""
+    problems = []
 
     def multiply(x, weight):
         y = x.new_full((len(x), weight.shape[0]), torch.nan)
         with emulated_hopper():
-            problem = Problem.of(shuffled := preshuffle(weight), FP16)
+            problem = Problem.of(shuffled := preshuffle(weight), x.dtype)
             kernel = Wgmma(64, 1, 1, 2, 2) if fits_hopper(problem) else Reference()
             kernel.load(problem)(x, shuffled, None, y)
-        promised.append(fits_hopper(problem))
+        problems.append(problem)
         return y
 
-    assert_right_around_moderate_scales(multiply, element)
-    assert promised == [True, False, False]
+    assert_right_around(multiply, element)
+    return problems
+
+
+@pytest.mark.parametrize("element", [E2M1, E4M3, torch.float8_e5m2])
+def test_mx_in_fp16_on_either_side_of_moderate_scales(element):
+    problems = problems_of(assert_right_around_moderate_scales, element)
+    assert [fits_hopper(problem) for problem in problems] == [True, False, False]
 
 
 @pytest.mark.parametrize("element", [E4M3, torch.float8_e5m2])
 def test_mxfp8_on_either_side_of_small_scales(element):
-    promised = []
-
-    def multiply(x, weight):
-        y = x.new_full((len(x), weight.shape[0]), torch.nan)
-        with emulated_hopper():
-            problem = Problem.of(shuffled := preshuffle(weight), BF16)
-            Wgmma(64, 1, 1, 2, 2).load(problem)(x, shuffled, None, y)
-        promised.append(problem.small_scales)
-        return y
-
-    assert_right_around_small_scales(multiply, element)
-    assert promised == [True, False]
+    problems = problems_of(assert_right_around_small_scales, element)
+    assert all(map(fits_hopper, problems))
+    assert [problem.small_scales for problem in problems] == [True, False]
 
 
 def test_expanded_fp4_codes_are_exact_unless_their_row_dwarfs_them():

@@ -15,7 +15,14 @@ from vllm_ckq.backends.base import Fp8Tokens
 from vllm_ckq.glu import FUNCTIONS, Glu
 from vllm_ckq.layouts import Preshuffled
 from vllm_ckq.ops.linear import OPERANDS, unpacked
-from vllm_ckq.ops.product import aligned, check_operands, multiply, plan_for, token_form, widened
+from vllm_ckq.ops.product import (
+    aligned_rows,
+    check_operands,
+    multiply,
+    plan_for,
+    token_form,
+    widened,
+)
 from vllm_ckq.target import Target
 
 if TYPE_CHECKING:
@@ -36,14 +43,10 @@ def _norms(
     return plain, load(form) if form and can_quantize(form) else plain
 
 
-def _rows(x: Tensor) -> Tensor:
-    return aligned(x if x.ndim == 2 else x.flatten(0, -2))
-
-
 def _add_norm(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(x):
         norm = _norms(x.device, x.dtype, len(gain), epsilon, None)[0]
-        y, total = norm(_rows(x), _rows(residual), gain, None)
+        y, total = norm(aligned_rows(x), aligned_rows(residual), gain, None)
     assert isinstance(y, Tensor)
     return y.view(x.shape), total.view(x.shape)
 
@@ -58,7 +61,7 @@ def _fused_linear(
 ) -> tuple[Tensor, Tensor]:
     weight, bias, activations, settings = unpacked(*operands)
     check_operands(x, weight, bias, x.dtype)
-    form, rows = token_form(activations, weight), _rows(x)
+    form, rows = token_form(activations, weight), aligned_rows(x)
     glu = _GLUS[function] if function else None
     scale = activations.scale if activations else None
     tokens: Tensor | Preshuffled
@@ -68,7 +71,7 @@ def _fused_linear(
         quantized = plan_for(widened(weight), x.dtype, form, settings, glu).takes_fp8(len(rows))
         with torch.cuda.device_of(x):
             norm = _norms(x.device, x.dtype, weight.k, epsilon, form)[quantized]
-            tokens, total = norm(rows, _rows(residual), gain, scale)
+            tokens, total = norm(rows, aligned_rows(residual), gain, scale)
         total = total.view(x.shape)
     y = multiply(tokens, form, scale, weight, bias, x.dtype, settings, glu)
     return y.view(*x.shape[:-1], y.shape[1]), total

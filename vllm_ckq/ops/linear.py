@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.ops.product import (
-    aligned,
+    aligned_rows,
     check_operands,
     check_preshuffled,
     multiply,
@@ -76,9 +76,8 @@ def _linear(
 ) -> Tensor:
     check_operands(x, weight, bias, x.dtype)
     form = token_form(activations, weight)
-    matrix = aligned(x if x.ndim == 2 else x.reshape(-1, weight.k))
     static_scale = activations.scale if activations else None
-    y = multiply(matrix, form, static_scale, weight, bias, x.dtype, settings)
+    y = multiply(aligned_rows(x), form, static_scale, weight, bias, x.dtype, settings)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.n)
 
 

@@ -89,6 +89,11 @@ def aligned(x: Tensor) -> Tensor:
     return copy
 
 
+def aligned_rows(x: Tensor) -> Tensor:
+    """Return `aligned` of [..., K], with one row for each token."""
+    return aligned(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
+
+
 def widened(weight: PreshuffledWeight) -> PreshuffledWeight:
     """Count enough of the layout's padding as features to align the rows of y."""
     return dataclasses.replace(weight, n=weight.n + -weight.n % ALIGNMENT)

@@ -35,6 +35,11 @@ _SWIZZLES, _MAP_TYPE_UINT16 = {64: 2, 128: 3}, 1  # CUtensorMapSwizzle, CUtensor
 
 
 @functools.cache
+def _checker_source() -> str:
+    return getsource(hazards) + getsource(paths)
+
+
+@functools.cache
 def _is_sound(binary: bytes) -> bool:
     def inspect() -> bytes:
         try:
@@ -42,8 +47,7 @@ def _is_sound(binary: bytes) -> bool:
         except subprocess.CalledProcessError:
             return b"newer than Triton's disassembler"
 
-    checker = "".join(getsource(module) for module in (hazards, paths))
-    if cached("hazards", hashlib.sha256(binary).hexdigest() + checker, inspect):
+    if cached("hazards", hashlib.sha256(binary).hexdigest() + _checker_source(), inspect):
         logger.warning("ckq cannot prove this NVRTC's Hopper kernel right, so a slower one serves")
         return False
     return True

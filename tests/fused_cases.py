@@ -36,4 +36,4 @@ def operands(shuffled, activations=None, backend="auto"):
 
 def gated(x, weight, function, activations=None):
     rest = operands(preshuffle_pairs(weight), activations)
-    return torch.ops.ckq.fused_linear(x, None, None, 0.0, function, *rest)[0]
+    return torch.ops.ckq.fused_linear(x, None, None, 0.0, None, function, *rest)[0]

@@ -99,6 +99,18 @@ def check_the_spelling_of_transformers_fuses_too():
     assert_close(y, total + activated(x, weights[0]) @ exact(weights[1]).T, 2)
 
 
+def check_the_norm_takes_over_a_gather():
+    (gate_up, _), (weight, _) = _mlp()
+
+    def block(x, residual, gain, order):
+        return _glu("silu", gate_up(torch.ops.ckq.gather(_norm(x, residual, gain)[0], order)))
+
+    inputs, order = _inputs(), torch.randperm(HIDDEN).int()
+    y, calls = _rewritten(block, *inputs, order)
+    assert calls == ["ckq::fused_linear"], calls
+    assert_close(y, activated(normed(*inputs)[0][:, order], weight), 2)
+
+
 def check_what_has_other_readers_stays_apart():
     (gate_up, _), (weight, _) = _mlp()
 

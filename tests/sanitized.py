@@ -88,6 +88,8 @@ def fused():
     for form in None, Fp8Tokens(E4M3, 128, "dynamic"):
         norm = load_norm(Target.of(torch.device("cuda")), BF16, K, 1e-5, form)
         finite(norm(randn(3, K), randn(3, K), randn(K), None)[1])
+    norm = load_norm(Target.of(torch.device("cuda")), BF16, K, 1e-5, None, gathers=True)
+    finite(norm(randn(3, K), randn(3, K), randn(K), torch.randperm(K, device="cuda").int())[0])
 
 
 def grouped():

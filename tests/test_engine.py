@@ -272,8 +272,7 @@ def test_default_compilation(tmp_path, names):
         assert not ON_GPU or "Graph capturing finished" in result["log"]
         fusible = name not in ("act_order", "experts", "mx_experts")
         if fusible and ON_GPU and torch.cuda.get_device_capability() == (9, 0):
-            parts = "silu" if name == "shared_order" else "a norm and silu"
-            assert f"ckq fuses {parts} into linear layers" in result["log"]
+            assert "ckq fuses a norm and silu into linear layers" in result["log"]
 
 
 @pytest.mark.gpu

@@ -64,7 +64,9 @@ def test_the_activation_is_right_at_any_size(turn, name, device):
 def test_no_kernel_ignores_the_activation():
     rest = operands(preshuffle_pairs(random_weight(32, 64)), backend="dense")
     with pytest.raises(ValueError, match="no dense kernel that activates"):
-        torch.ops.ckq.fused_linear(torch.randn(1, 64).to(BF16), None, None, 0.0, "silu", *rest)
+        torch.ops.ckq.fused_linear(
+            torch.randn(1, 64).to(BF16), None, None, 0.0, None, "silu", *rest
+        )
 
 
 def norm_inputs(m, k, dtype):
@@ -106,15 +108,18 @@ def test_the_norm_quantizes_as_the_reference_does(k, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["int4", "fp8-blocks"])
-def test_a_layer_takes_its_norm_at_any_size(name):
+@pytest.mark.parametrize("name", ["int4", "w4a8", "fp8-blocks"])
+@pytest.mark.parametrize("gathers", [False, True])
+def test_a_layer_takes_its_norm_at_any_size(name, gathers):
     """The norm has one magnitude, so that any quantization keeps it."""
     need_hopper()
     make, activations = WEIGHTS[name]
     weight, gain = make(2304, 1024, device="cuda"), torch.randn(1024, device="cuda").sign().to(BF16)
     rest = operands(preshuffle(weight), activations)
+    order = torch.randperm(1024, device="cuda").int() if gathers else None
     for m in 1, 16, 150, 2500:
         x = torch.randn(2, m, 1024, device="cuda").sign().to(BF16)
-        y, total = torch.ops.ckq.fused_linear(x, 2 * x, gain, EPSILON, None, *rest)
+        y, total = torch.ops.ckq.fused_linear(x, 2 * x, gain, EPSILON, order, None, *rest)
         assert torch.equal(total, 3 * x)
-        assert_close(y, normed(x, 2 * x, gain)[0] @ exact(weight).T)
+        expected = normed(x, 2 * x, gain)[0]
+        assert_close(y, (expected[..., order] if gathers else expected) @ exact(weight).T)

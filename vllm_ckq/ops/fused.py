@@ -1,8 +1,8 @@
 """A linear layer together with its neighbours, as operators that `plugin/fusion.py` puts in graphs.
 
 `ckq::add_norm` gives the RMS norm of x + residual, and that sum. `ckq::fused_linear` gives a
-product and the same sum. With a residual, it multiplies the norm instead of x. With a function, its
-weight comes from `preshuffle_pairs`, and it gives the activation of the gates and ups.
+product and the same sum. With a residual, it multiplies the norm instead of x, in the order of any
+`columns`. With a function, its weight comes from `preshuffle_pairs`, and it gives the activation.
 """
 
 import functools
@@ -33,19 +33,24 @@ _GLUS = {function: Glu(function) for function in FUNCTIONS}
 
 @functools.cache
 def _norms(
-    device: torch.device, dtype: torch.dtype, k: int, epsilon: float, form: Fp8Tokens | None
+    device: torch.device,
+    dtype: torch.dtype,
+    k: int,
+    epsilon: float,
+    form: Fp8Tokens | None = None,
+    gathers: bool = False,
 ) -> tuple["Norm", "Norm"]:
     """Return the kernels for a product that takes 16 bits, and for one that takes fp8."""
     from vllm_ckq.backends.triton.norm import can_quantize, load_norm  # See `plan_for`.
 
     load = functools.partial(load_norm, Target.of(device), dtype, k, epsilon)
-    plain = load(None)
-    return plain, load(form) if form and can_quantize(form) else plain
+    plain = load(None, gathers)
+    return plain, load(form) if form and can_quantize(form) and not gathers else plain
 
 
 def _add_norm(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     with torch.cuda.device_of(x):
-        norm = _norms(x.device, x.dtype, len(gain), epsilon, None)[0]
+        norm = _norms(x.device, x.dtype, len(gain), epsilon)[0]
         y, total = norm(aligned_rows(x), aligned_rows(residual), gain, None)
     assert isinstance(y, Tensor)
     return y.view(x.shape), total.view(x.shape)
@@ -56,6 +61,7 @@ def _fused_linear(
     residual: Tensor | None,
     gain: Tensor | None,
     epsilon: float,
+    columns: Tensor | None,
     function: str | None,
     *operands: Any,
 ) -> tuple[Tensor, Tensor]:
@@ -70,17 +76,17 @@ def _fused_linear(
     else:
         quantized = plan_for(widened(weight), x.dtype, form, settings, glu).takes_fp8(len(rows))
         with torch.cuda.device_of(x):
-            norm = _norms(x.device, x.dtype, weight.k, epsilon, form)[quantized]
-            tokens, total = norm(rows, aligned_rows(residual), gain, scale)
+            norms = _norms(x.device, x.dtype, weight.k, epsilon, form, columns is not None)
+            detail = scale if columns is None else columns
+            tokens, total = norms[quantized](rows, aligned_rows(residual), gain, detail)
         total = total.view(x.shape)
     y = multiply(tokens, form, scale, weight, bias, x.dtype, settings, glu)
     return y.view(*x.shape[:-1], y.shape[1]), total
 
 
-def _shapes_only(
-    x: Tensor, residual: Tensor | None, gain: object, epsilon: float, function: object, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    n = rest[3][0] // (2 if function else 1)
+def _shapes_only(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    _gain, _epsilon, _columns, function, _words, _scales, _zeros, sizes, *_ = rest
+    n = sizes[0] // (2 if function else 1)
     return x.new_empty(*x.shape[:-1], n), x.new_empty(0 if residual is None else x.shape)
 
 
@@ -89,8 +95,8 @@ _library.define(
     "add_norm(Tensor x, Tensor residual, Tensor gain, float epsilon) -> (Tensor, Tensor)"
 )
 _library.define(
-    "fused_linear(Tensor x, Tensor? residual, Tensor? gain, float epsilon, str? function, "
-    f"{OPERANDS}) -> (Tensor, Tensor)"
+    "fused_linear(Tensor x, Tensor? residual, Tensor? gain, float epsilon, Tensor? columns, "
+    f"str? function, {OPERANDS}) -> (Tensor, Tensor)"
 )
 _library.impl("add_norm", _add_norm, "CompositeExplicitAutograd")
 _library.impl("fused_linear", _fused_linear, "CompositeExplicitAutograd")

@@ -1,8 +1,9 @@
 """The pass that joins ckq's linear layers with their neighbours, in Inductor's graphs.
 
-    add, norm -> linear -> gates and ups apart -> activation     becomes one `ckq::fused_linear`
+    add, norm -> act-order gather -> linear -> gates and ups apart -> activation
 
-A norm after an all-reduce is left to vLLM, which can fuse those two.
+As much of that as a graph has becomes one `ckq::fused_linear`. A norm after an all-reduce is left
+to vLLM, which can fuse those two.
 """
 
 import functools
@@ -144,33 +145,33 @@ def _fits(norm: _Norm) -> bool:
     return alike and sized and one_row and x.dtype in ACTIVATION_DTYPES
 
 
-def _join(linear: Node, norm: _Norm | None) -> None:
+def _join(linear: Node, norm: _Norm | None, columns: Any = None) -> None:
     function, last = _activation_after(linear)
     if function or norm:
         x, *operands = linear.args
+        inputs = norm.inputs if norm else (x, None, None, 0.0)
         with linear.graph.inserting_before(linear):
-            call = _call(
-                _FUSED, *(norm.inputs if norm else (x, None, None, 0.0)), function, *operands
-            )
+            call = _call(_FUSED, *inputs, columns, function, *operands)
             _replace(last, call, 0)
             _replace(norm.total if norm else None, call, 1)
         parts = filter(None, ["a norm" if norm else None, function])
         logger.info_once("ckq fuses %s into linear layers", " and ".join(parts))
 
 
-def _only_reader(norm: _Norm) -> Node | None:
-    """Return the linear layer that alone reads the norm, if the sum can wait for it."""
-    readers = list(_last_reshape(norm.normed).users) if norm.normed else []
-    if len(readers) != 1 or readers[0].target is not _LINEAR:
-        return None
-    others = [node for node in norm.total.users if node is not norm.normed] if norm.total else []
-    return None if any(node < readers[0] for node in others) else readers[0]
+def _only_reader(node: Node | None, target: Any) -> Node | None:
+    readers = list(_last_reshape(node).users) if node else []
+    return readers[0] if len(readers) == 1 and readers[0].target is target else None
 
 
 def _absorb(norm: _Norm) -> None:
     """Join the norm with its reader, or else let it at least start early after one of ours."""
-    if linear := _only_reader(norm):
-        _join(linear, norm)
+    gather = _only_reader(norm.normed, torch.ops.ckq.gather.default)
+    if gather and _value(gather).shape[-1] != _value(norm.normed).shape[-1]:
+        gather = None
+    linear = _only_reader(gather or norm.normed, _LINEAR)
+    waiting = [node for node in norm.total.users if node is not norm.normed] if norm.total else []
+    if linear and all(node > linear for node in waiting):
+        _join(linear, norm, gather.args[1] if gather else None)
     elif any(_unreshaped(node).target is _LINEAR for node in norm.inputs[:2]):
         results = [node for node in (norm.normed, norm.total) if node]
         with results[0].graph.inserting_before(min(results)):

@@ -35,13 +35,15 @@ def gather(
 ) -> None:
     """Write one row."""
     token, source = tl.program_id(0).to(tl.int64), tl.arange(0, ROW)
+    taken = tl.load(columns + tl.arange(0, STEP), tl.arange(0, STEP) < WIDTH, 0)
     gdc_launch_dependents()
     gdc_wait()
     row = tl.load(x + token * x_stride + source, source < K)
     for first in tl.static_range(0, WIDTH, STEP):
         place = first + tl.arange(0, STEP)
-        taken = tl.gather(row, tl.load(columns + place, place < WIDTH, 0), 0)
-        tl.store(y + token * WIDTH + place, taken, place < WIDTH)
+        if first:
+            taken = tl.load(columns + place, place < WIDTH, 0)
+        tl.store(y + token * WIDTH + place, tl.gather(row, taken, 0), place < WIDTH)
 
 
 def _constants(k: int, width: int) -> tuple[int, ...]:
@@ -60,7 +62,10 @@ def compile_gather(target: Target, k: int, width: int) -> Any:
 
 
 def load_gather(target: Target, k: int, width: int) -> Callable[[Tensor, Tensor], Tensor]:
-    """Put it on the current device. Its x and its int32 columns must be aligned."""
+    """Put it on the current device. Its x and its int32 columns must be aligned.
+
+    The columns must be complete, as a preshuffled weight is.
+    """
     kernel, constants = on_device(compile_gather(target, k, width)), _constants(k, width)
 
     def launch(x: Tensor, columns: Tensor) -> Tensor:

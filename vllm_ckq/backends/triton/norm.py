@@ -1,6 +1,6 @@
-"""A residual add and an RMS norm, which can quantize their result for the product behind them.
+"""A residual add and an RMS norm, which can quantize or reorder their result for a product.
 
-A program takes one token. On Hopper, that product fetches its weights meanwhile.
+A program takes one token. On Hopper, the product fetches its weights meanwhile.
 """
 
 from collections.abc import Callable
@@ -18,9 +18,9 @@ from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW, Preshuffled
 from vllm_ckq.target import Target
 
 Norm = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor | Preshuffled, Tensor]]
-"""Called with x and the residual [M, K], the gain and the static scale. Gives the norm and the sum.
+"""Called with x and the residual [M, K], the gain, and the static scale or the order of columns.
 
-The gain must be complete, as a preshuffled weight is.
+It gives the norm and the sum. The gain and the order must be complete, as a preshuffled weight is.
 """
 
 _MOST_WARPS = 8
@@ -33,13 +33,14 @@ def add_norm(
     gain: tl.tensor,
     total: tl.tensor,
     y: tl.tensor,
-    static_scale: tl.tensor,
+    detail: tl.tensor,
     scales: tl.tensor,
     x_stride: tl.tensor,
     residual_stride: tl.tensor,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     EPSILON: tl.constexpr,
+    GATHERS: tl.constexpr,
     GROUP: tl.constexpr,
     STATIC: tl.constexpr,
     E5M2: tl.constexpr,
@@ -49,6 +50,8 @@ def add_norm(
     token, column = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
     row, inside = token.to(tl.int64), column < K
     gains = tl.load(gain + column, inside, 0)
+    if GATHERS:
+        sources = tl.load(detail + column, inside, 0).reshape(BLOCK)
     if SM >= 90:
         gdc_launch_dependents()
         gdc_wait()
@@ -57,9 +60,12 @@ def add_norm(
     tl.store(total + row * K + column, sums.to(gains.dtype), inside)
     values = sums * tl.rsqrt(tl.sum(sums * sums) / K + EPSILON) * gains.to(tl.float32)
     if GROUP:
-        write_span(values, x, token, 0, K, static_scale, y, scales, GROUP, STATIC, E5M2, False, SM)
+        write_span(values, x, token, 0, K, detail, y, scales, GROUP, STATIC, E5M2, False, SM)
     else:
-        tl.store(y + row * K + column, values.to(gains.dtype), inside)
+        values = values.to(gains.dtype)
+        if GATHERS:  # Along a row of a matrix, Triton would emit K * K shuffles.
+            values = tl.gather(values.reshape(BLOCK), sources, 0)[None, :]
+        tl.store(y + row * K + column, values, inside)
 
 
 def can_quantize(form: Fp8Tokens) -> bool:
@@ -68,7 +74,12 @@ def can_quantize(form: Fp8Tokens) -> bool:
 
 
 def load_norm(
-    target: Target, dtype: torch.dtype, k: int, epsilon: float, form: Fp8Tokens | None
+    target: Target,
+    dtype: torch.dtype,
+    k: int,
+    epsilon: float,
+    form: Fp8Tokens | None,
+    gathers: bool = False,
 ) -> Norm:
     """Build the kernel for a `k` that is aligned, and put it on the current device."""
     block, act = max(CHUNK_K, triton.next_power_of_2(k)), POINTERS[dtype]
@@ -76,21 +87,28 @@ def load_norm(
     if form:
         e5m2 = form.element == torch.float8_e5m2
         quantized = min(form.group, block), form.source == "static", e5m2
-    constants = k, block, epsilon, *quantized, target.sm
-    types = *[act] * 4, "*u8" if form else act, "*fp32", "*fp32", "i64", "i64"
-    multiples = *[16] * 5, 4, 16, ALIGNMENT, ALIGNMENT
+    constants = k, block, epsilon, gathers, *quantized, target.sm
+    types = (
+        *[act] * 4,
+        "*u8" if form else act,
+        "*i32" if gathers else "*fp32",
+        "*fp32",
+        "i64",
+        "i64",
+    )
+    multiples = *[16] * 5, 16 if gathers else 4, 16, ALIGNMENT, ALIGNMENT
     warps = min(_MOST_WARPS, max(1, block // 256))
     problem = Problem(target, dtype, dtype, False, k, k, k)
     built = build(add_norm, problem, types, multiples, constants, warps, 1, False, target.sm >= 90)
     kernel = on_device(built)
 
     def launch(
-        x: Tensor, residual: Tensor, gain: Tensor, static_scale: Tensor | None
+        x: Tensor, residual: Tensor, gain: Tensor, detail: Tensor | None
     ) -> tuple[Tensor | Preshuffled, Tensor]:
         total = x.new_empty(x.shape)
         y = empty_tokens(x, k, form) if form else x.new_empty(x.shape)
         values, scales = (y, y) if isinstance(y, Tensor) else (y.words.view(torch.uint8), y.scales)
-        outputs = total, values, scales if static_scale is None else static_scale, scales
+        outputs = total, values, scales if detail is None else detail, scales
         strides = x.stride(0), residual.stride(0)
         if len(x):
             kernel[len(x), 1, 1](x, residual, gain, *outputs, *strides, *constants)

@@ -71,22 +71,31 @@ def _compile(pool: Pool, sides: Sides, options: argparse.Namespace, start: float
     return problems
 
 
+def _is_fair(record: Result) -> bool:
+    return not any("is wrong" in why for why in record["skipped"].values())
+
+
 def _summary(records: Mapping[Setting, Result]) -> dict[str, Any]:
-    """Return each format's worst case, and its geometric means of best peer / ckq."""
+    """Return each format's worst case, and its geometric means of best peer / ckq.
+
+    The means leave out settings in which a peer was wrong, since only slow ones may be left.
+    """
     summary = {}
     for name in FORMATS:
         cases = [
-            (case["best_peer_over_ckq"], case["tokens"], str(setting))
+            (case["best_peer_over_ckq"], case["tokens"], str(setting), _is_fair(record))
             for setting, record in records.items()
             for case in record.get("cases", ())
             if setting.format_name == name and case["best_peer_over_ckq"]
         ]
         if not cases:
             continue
-        ratio, tokens, where = min(cases)
+        ratio, tokens, where, _ = min(cases)
         summary[name] = {"worst": f"{ratio:.2f}x, {where}, {tokens} tokens"}
         for span, few in (f"up to {FEW_TOKENS} tokens", True), ("above", False):
-            if ratios := [ratio for ratio, m, _ in cases if (m <= FEW_TOKENS) == few]:
+            if ratios := [
+                ratio for ratio, m, _, fair in cases if fair and (m <= FEW_TOKENS) == few
+            ]:
                 mean = statistics.geometric_mean(ratios)
                 summary[name][span] = f"{mean:.3f}x over {len(ratios)} cases"
     return summary

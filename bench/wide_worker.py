@@ -34,7 +34,7 @@ _ANY_MODEL = MODELS["Qwen3-8B"]  # Linear layers read no size from the config, s
 _DISTINCT_EXPERTS = 5  # A prime, so that an index that is off by a power of two shows.
 _CHECKED_ROWS = 256
 _SHORT_ROUNDS, _SHORT_MILLISECONDS, _SETTLED_MILLISECONDS = 3, 8, 150
-_HOPELESS = 1.4
+_HOPELESS, _DOUBTFUL = 1.4, 0.95
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,10 @@ def sides_of(setting: Setting) -> tuple[str, ...]:
 
 
 class _QuickTimer:
-    """A `layers.Timer`. Peers far behind the best keep their rough times, and are `dropped`."""
+    """A `layers.Timer`. Peers far behind the best keep their rough times, and are `dropped`.
+
+    One turn at the power limit may be 6% off, so a case that ckq loses gets the full method.
+    """
 
     def __init__(self) -> None:
         self.dropped: list[str] = []
@@ -68,7 +71,10 @@ class _QuickTimer:
         peers = {side: time for side, time in rough.items() if sides.is_peer(side)}
         self.dropped = [side for side in peers if peers[side] > _HOPELESS * min(peers.values())]
         kept = {side: graph for side, graph in graphs.items() if side not in self.dropped}
-        return rough | timing.interleaved(kept, 1, _SETTLED_MILLISECONDS, rough)
+        times = rough | timing.interleaved(kept, 1, _SETTLED_MILLISECONDS, rough)
+        if layers.speedups(times).get("best peer", 1) < _DOUBTFUL:
+            times |= timing.interleaved(kept, _SHORT_ROUNDS, timing.SETTLED_MILLISECONDS, times)
+        return times
 
 
 def _copies(bytes_each: int) -> int:

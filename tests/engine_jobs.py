@@ -53,6 +53,7 @@ def describe(model):
         "methods": {name: type(layer.quant_method).__name__ for name, layer in layers.items()},
         "bytes": _bytes(layers.values()),
         "expert_methods": [layer.quant_method.method_name for layer in experts],
+        "own_top_k": any(getattr(layer, "has_kernel", False) for layer in model.modules()),
         "expert_bytes": _bytes(experts),
         "addresses": [p.data_ptr() for p in model.parameters() if p.numel()],
         "input_scales": {

@@ -26,6 +26,20 @@ def normed(x, residual, gain):
     return total * (total.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * gain.double(), total
 
 
+def rotary_table(size, dtype, device="cpu", positions=50):
+    angles = 7 * torch.rand(positions, size // 2, device=device)
+    return torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
+
+
+def rotated(x, gain, positions, table):
+    """As complex numbers, with each head's first half as the real parts."""
+    heads = x.double().unflatten(1, (-1, table.shape[1]))
+    heads = heads if gain is None else normed(heads, 0 * heads, gain)[0]
+    turns = torch.complex(*table[positions].double().chunk(2, 1))
+    y = torch.complex(*heads.chunk(2, 2)) * turns[:, None]
+    return torch.cat([y.real, y.imag], 2).flatten(1)
+
+
 def operands(shuffled, activations=None, backend="auto"):
     """Return the arguments of `torch.ops.ckq.linear` after x."""
     sizes = [shuffled.n, shuffled.k, shuffled.group, shuffled.scale_rows]

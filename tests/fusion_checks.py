@@ -1,4 +1,4 @@
-"""The compile pass on traced graphs, inside the process of `test_layers.py`."""
+"""The compile pass on traced graphs, and the router, inside the process of `test_layers.py`."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ import torch
 
 from tests import checkpoints
 from tests.cases import exact, random_weight
-from tests.fused_cases import EPSILON, FUNCTIONS, activated, assert_close, normed
+from tests.fused_cases import EPSILON, FUNCTIONS, activated, assert_close, normed, rotary_table
 from tests.layers import finish, load, make_layer
 
 CONFIG, HIDDEN, INNER = checkpoints.compressed_tensors_config(32, False), 96, 104
@@ -148,6 +148,37 @@ def check_a_gain_for_each_token_stays_apart():
     assert_close(y, normed(x, residual, gains)[0] @ exact(weight).T, 2)
 
 
+def _attention(norms, by_halves=True, turned=32):
+    """Return the operators that are left, once the results match vLLM's own definitions."""
+    weight, options = _random(128, HIDDEN), {"params_dtype": torch.float16, "return_bias": False}
+    layer = make_layer("ReplicatedLinear", CONFIG, HIDDEN, 128, **options)
+    layer = finish(load(layer, checkpoints.compressed_tensors(weight)))
+
+    def block(x, positions, table, *gains):
+        *both, values = layer(x).split([64, 32, 32], -1)
+        for i, gain in enumerate(gains):
+            heads = torch.ops.vllm_ir.rms_norm(both[i].view(len(x), -1, 32), gain, EPSILON)
+            both[i] = heads.view(both[i].shape)
+        return *torch.ops.vllm_ir.rotary_embedding(positions, *both, 32, table, by_halves), values
+
+    inputs = _inputs()[0], torch.randint(50, (5,)), rotary_table(turned, torch.float16)
+    inputs += tuple(torch.randn(32).half() for _ in range(norms))
+    found, calls = _rewritten(block, *inputs)
+    for y, expected in zip(found, block(*inputs), strict=True):
+        assert_close(y, expected.double(), 2)
+    return calls
+
+
+def check_a_rotation_takes_both_its_norms_or_none():
+    for norms in 0, 2:
+        assert _attention(norms) == ["ckq::linear", "ckq::rotate"]
+
+
+def check_other_rotations_stay_apart():
+    for calls in _attention(1), _attention(2, by_halves=False), _attention(2, turned=16):
+        assert calls == ["ckq::linear"], calls
+
+
 def check_only_a_decoders_own_mlp_is_paired():
     for prefix, paired in [
         ("language_model.model.layers.3.mlp.gate_up_proj", True),
@@ -155,3 +186,30 @@ def check_only_a_decoders_own_mlp_is_paired():
         ("vision_tower.layers.3.mlp.gate_up_proj", False),
     ]:
         assert _mlp(prefix)[0][0].quant_method.paired == paired, prefix
+
+
+def check_the_routers_layers_act_only_where_ckq_serves_neighbours():
+    from vllm.model_executor.layers.fused_moe import GateLinear
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+
+    from vllm_ckq.plugin import router
+
+    def built(scoring="softmax"):
+        return GateLinear(HIDDEN, 8, True, None, torch.float16), FusedTopKRouter(2, 8, scoring)
+
+    gate, top_k = built()
+    assert (type(gate.quant_method).__name__, top_k.has_kernel) == (
+        "UnquantizedLinearMethod",
+        False,
+    )
+    with mock.patch.object(router, "serves_neighbours", return_value=True):
+        (gate, top_k), sigmoid = built(), built("sigmoid")[1]
+    assert not sigmoid.has_kernel
+    x = _inputs()[0]
+    weight, bias = gate.weight.data.normal_(), gate.bias.data.normal_()
+    logits, calls = _rewritten(lambda x: gate(x)[0], x)
+    assert calls == ["ckq::router_logits"], calls
+    assert_close(logits, x.double() @ weight.double().T + bias)
+    best = logits.float().topk(2)
+    expected = best.values.softmax(1), best.indices
+    torch.testing.assert_close(top_k.select_experts(x, logits, torch.int64), expected)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 import vllm_ckq
+import vllm_ckq.ops.fused
 from tests.cases import E2M1, random_fp8, random_mx, random_weight
 from tests.moe_cases import Block, hopper_kernels, random_routes
 from vllm_ckq import Glu, preshuffle
@@ -19,7 +20,7 @@ from vllm_ckq.backends.triton.dense import Dense
 from vllm_ckq.backends.triton.gemm import TritonGemm
 from vllm_ckq.backends.triton.norm import load_norm
 from vllm_ckq.layouts import WHOLE_ROW
-from vllm_ckq.ops import moe_plan
+from vllm_ckq.ops import moe_plan, router
 from vllm_ckq.ops.bind import bind
 from vllm_ckq.ops.choice import mx_tiles
 from vllm_ckq.ops.gather import gatherer
@@ -90,6 +91,10 @@ def fused():
         finite(norm(randn(3, K), randn(3, K), randn(K), None)[1])
     norm = load_norm(Target.of(torch.device("cuda")), BF16, K, 1e-5, None, gathers=True)
     finite(norm(randn(3, K), randn(3, K), randn(K), torch.randperm(K, device="cuda").int())[0])
+    positions, gain = torch.arange(3, device="cuda"), randn(80)
+    heads = randn(3, 400), randn(3, 80), gain, gain, 1e-5
+    finite(torch.ops.ckq.rotate(*heads, positions, randn(3, 80))[0])
+    finite(router.top_k(router.logits(randn(3, K), randn(60, K), randn(60)), 4, True, None)[0])
 
 
 def grouped():

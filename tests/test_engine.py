@@ -273,6 +273,8 @@ def test_default_compilation(tmp_path, names):
         fusible = name not in ("act_order", "experts", "mx_experts")
         if fusible and ON_GPU and torch.cuda.get_device_capability() == (9, 0):
             assert "ckq fuses a norm and silu into linear layers" in result["log"]
+            rotates = "ckq fuses the rotary embedding and its norms" in result["log"]
+            assert rotates == (COMPILED[name].make_model is qwen3_model)
 
 
 @pytest.mark.gpu

@@ -126,6 +126,12 @@ def test_the_log_names_our_kernels(served):
     assert "WNA16" not in log
 
 
+def test_the_router_is_ours_on_hopper_alone(served):
+    on_hopper = ON_GPU and torch.cuda.get_device_capability() == (9, 0)
+    assert served["gpt-oss"]["own_top_k"] == on_hopper
+    assert ("CkqGateMethod" in served["gpt-oss"]["methods"].values()) == on_hopper
+
+
 @pytest.mark.parametrize("name", ["reload", "mx-reload"])
 def test_reloaded_experts_serve_from_the_same_addresses(served, name):
     assert_same_answers(served[name], served[name]["model"])

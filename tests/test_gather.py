@@ -16,7 +16,8 @@ def test_hoppers_kernel_waits_for_its_input_and_does_not_spill(k, width, tmp_pat
     built = compile_gather(Target("sm90", 132), k, width)
     assert "STACK:0 " in dump(built.kernel, "-res-usage", tmp_path)
     early, _, late = built.asm["ttir"].partition("griddepcontrol.wait")
-    assert "!tt.ptr<i16>>" not in early and "tt.load" in late
+    assert "!tt.ptr<i16>>" not in early
+    assert "tt.load" in late
     assert built.metadata.shared <= 227 * 1024
 
 

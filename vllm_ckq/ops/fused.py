@@ -3,6 +3,7 @@
 `ckq::add_norm` gives the RMS norm of x + residual, and that sum. `ckq::fused_linear` gives a
 product and the same sum. With a residual, it multiplies the norm instead of x, in the order of any
 `columns`. With a function, its weight comes from `preshuffle_pairs`, and it gives the activation.
+`ckq::rotate` gives queries and keys after any norm of each head and the rotary embedding.
 """
 
 import functools
@@ -11,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.backends.base import Fp8Tokens
 from vllm_ckq.glu import FUNCTIONS, Glu
-from vllm_ckq.layouts import Preshuffled
+from vllm_ckq.layouts import Preshuffled, PreshuffledWeight
 from vllm_ckq.ops.linear import OPERANDS, unpacked
 from vllm_ckq.ops.product import (
     aligned_rows,
@@ -27,6 +29,7 @@ from vllm_ckq.target import Target
 
 if TYPE_CHECKING:
     from vllm_ckq.backends.triton.norm import Norm
+    from vllm_ckq.backends.triton.rotation import Pair, Rotation
 
 _GLUS = {function: Glu(function) for function in FUNCTIONS}
 
@@ -54,6 +57,19 @@ def _add_norm(x: Tensor, residual: Tensor, gain: Tensor, epsilon: float) -> tupl
         y, total = norm(aligned_rows(x), aligned_rows(residual), gain, None)
     assert isinstance(y, Tensor)
     return y.view(x.shape), total.view(x.shape)
+
+
+def warm_up_gated(
+    weight: PreshuffledWeight,
+    dtype: torch.dtype,
+    *,
+    activations: ActivationFormat | None,
+    backend: str,
+    dequant: str,
+) -> str:
+    """Do what `warm_up` does, for a product with SiLU. Any other is built at its first call."""
+    form = token_form(activations, weight)
+    return plan_for(widened(weight), dtype, form, (backend, dequant), _GLUS["silu"]).summary
 
 
 def _fused_linear(
@@ -84,6 +100,37 @@ def _fused_linear(
     return y.view(*x.shape[:-1], y.shape[1]), total
 
 
+@functools.cache
+def _rotation(device: torch.device, dtype: torch.dtype, *heads: Any) -> "Rotation":
+    from vllm_ckq.backends.triton.rotation import Heads, load_rotation
+
+    return load_rotation(Target.of(device), dtype, Heads(*heads))
+
+
+def _rotate(
+    queries: Tensor,
+    keys: Tensor,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    epsilon: float,
+    positions: Tensor,
+    table: Tensor,
+) -> "Pair":
+    gains = None if query_gain is None or key_gain is None else (query_gain, key_gain)
+    size = table.shape[1]
+    heads = queries.shape[1] // size, keys.shape[1] // size, size, epsilon if gains else None
+    if len(positions) < len(queries):
+        raise ValueError(f"{len(queries)} tokens have only {len(positions)} positions")
+    with torch.cuda.device_of(queries):
+        rotation = _rotation(queries.device, queries.dtype, *heads)
+        both = aligned_rows(queries), aligned_rows(keys)
+        return rotation(both, gains, positions.contiguous(), table.contiguous())
+
+
+def _two_alike(first: Tensor, second: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return first.new_empty(first.shape), second.new_empty(second.shape)
+
+
 def _shapes_only(x: Tensor, residual: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
     _gain, _epsilon, _columns, function, _words, _scales, _zeros, sizes, *_ = rest
     n = sizes[0] // (2 if function else 1)
@@ -98,9 +145,13 @@ _library.define(
     "fused_linear(Tensor x, Tensor? residual, Tensor? gain, float epsilon, Tensor? columns, "
     f"str? function, {OPERANDS}) -> (Tensor, Tensor)"
 )
+_library.define(
+    "rotate(Tensor queries, Tensor keys, Tensor? query_gain, Tensor? key_gain, float epsilon, "
+    "Tensor positions, Tensor table) -> (Tensor, Tensor)"
+)
 _library.impl("add_norm", _add_norm, "CompositeExplicitAutograd")
 _library.impl("fused_linear", _fused_linear, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "ckq::add_norm", lambda x, *rest: (x.new_empty(x.shape), x.new_empty(x.shape)), lib=_library
-)
+_library.impl("rotate", _rotate, "CompositeExplicitAutograd")
+torch.library.register_fake("ckq::add_norm", _two_alike, lib=_library)
+torch.library.register_fake("ckq::rotate", _two_alike, lib=_library)
 torch.library.register_fake("ckq::fused_linear", _shapes_only, lib=_library)

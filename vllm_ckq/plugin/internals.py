@@ -1,8 +1,9 @@
 """Every internal vLLM name that the quantization plugin uses. A vLLM upgrade starts here."""
 
 from vllm import envs
-from vllm.config import CompilationMode, get_current_vllm_config
+from vllm.config import CompilationMode, get_current_vllm_config, get_current_vllm_config_or_none
 from vllm.logger import init_logger
+from vllm.model_executor.custom_op import maybe_get_oot_by_class
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
@@ -11,9 +12,13 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import (
     FusedMoEKernelModularImpl,
 )
 from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import (
     LinearBase,
     LinearMethodBase,
+    UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_quantization_config
@@ -72,6 +77,8 @@ __all__ = [
     "FusedMoEKernel",
     "FusedMoEKernelModularImpl",
     "FusedMoEMethodBase",
+    "FusedTopKRouter",
+    "GateLinear",
     "GptOssMxfp4Config",
     "INCConfig",
     "LinearBase",
@@ -87,12 +94,15 @@ __all__ = [
     "QuantizeMethodBase",
     "QuarkConfig",
     "RoutedExperts",
+    "UnquantizedLinearMethod",
     "WeightsMapper",
     "current_platform",
     "envs",
     "get_current_vllm_config",
+    "get_current_vllm_config_or_none",
     "get_hf_file_to_dict",
     "get_linear_transform_schemes",
+    "get_moe_padding_mask",
     "get_quantization_config",
     "get_safetensors_params_metadata",
     "init_logger",
@@ -100,6 +110,7 @@ __all__ = [
     "is_layer_skipped",
     "is_moe_layer_gptq_quantized",
     "match_dynamic_override",
+    "maybe_get_oot_by_class",
     "register_weight_loader_v2_supported_method",
     "replace_parameter",
     "scalar_types",

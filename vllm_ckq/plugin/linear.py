@@ -13,6 +13,7 @@ from vllm_ckq.activations import ActivationFormat
 from vllm_ckq.backends.base import ALIGNMENT
 from vllm_ckq.layouts import PreshuffledWeight, preshuffle
 from vllm_ckq.layouts.experts import can_pair, preshuffle_pairs
+from vllm_ckq.ops.fused import warm_up_gated
 from vllm_ckq.ops.gather import gatherer
 from vllm_ckq.ops.linear import linear, warm_up
 from vllm_ckq.plugin import fusion
@@ -54,7 +55,7 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         loader = head_loader(layer) if is_head else attributes["weight_loader"]
         self.shard.register(layer, self.prefix, loader)
         self.sorter = self._sorter(input_size, self.shard.columns(layer))
-        fuses = self.settings["backend"] in ("auto", "hip") and fusion.install()
+        fuses = fusion.install()
         self.paired = fuses and fusion.expects_activation(self.prefix) and self._can_pair(layer)
         # MLA reads it, and replicated layers lack it.
         layer.input_size_per_partition = input_size_per_partition
@@ -111,9 +112,9 @@ class CkqLinearMethod(CkqMethod, vllm.LinearMethodBase):
         for part, tensor in zip(parts, tensors, strict=True):
             if part is not None:
                 vllm.replace_parameter(layer, part.name, tensor)
-        activations = self._activations(layer)
+        activations, warm = self._activations(layer), warm_up_gated if self.paired else warm_up
         for product in [weight.rows(*run) for run in self.runs] or [weight]:
-            kernels = warm_up(product, self.shard.dtype, activations=activations, **self.settings)
+            kernels = warm(product, self.shard.dtype, activations=activations, **self.settings)
             self._announce(f"{product.n} x {weight.k if runs else self.shard.k}", scheme, kernels)
 
     def _joint_input_scale(self, layer: Module) -> Tensor | None:

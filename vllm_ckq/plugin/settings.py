@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from vllm_ckq.layouts import LAYOUT_VERSION
 from vllm_ckq.ops.settings import Settings
 from vllm_ckq.plugin import internals as vllm
+from vllm_ckq.target import Target
 
 _ACTIVATIONS = ("declared", "fp8")
 
@@ -48,3 +49,9 @@ def current_settings() -> ServingSettings:
     if not isinstance(given, dict) or not set(given) <= set(known):
         raise ValueError(f"the ckq settings are {known}, but --additional-config has {given!r}")
     return ServingSettings(**given)
+
+
+def serves_neighbours() -> bool:
+    """Return whether ckq also takes the small steps around its layers, as measured on Hopper."""
+    device = vllm.get_current_vllm_config().device_config.device
+    return current_settings().backend in ("auto", "hip") and Target.of(device).sm == 90

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_ckq.plugin import internals as vllm
+from vllm_ckq.plugin import router
 from vllm_ckq.plugin.config.auto_round import CkqAutoRoundConfig
 from vllm_ckq.plugin.config.awq import CkqAwqConfig
 from vllm_ckq.plugin.config.base import CkqConfigBase
@@ -30,6 +31,8 @@ _RENAMED_BY_VLLM = {"inc": "auto-round", "auto_awq": "awq", "auto_gptq": "gptq"}
 # Other formats share these names. vLLM tells them apart before any config is made.
 _SHARED_NAMES = {"mxfp4": "gpt_oss_mxfp4", "modelopt": "modelopt_mxfp8"}
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+
+router.install()
 
 
 def config_for(settings: Mapping[str, Any]) -> CkqConfigBase:

@@ -1,6 +1,6 @@
 """Fit a Hopper cost model, and write it into the package. It takes about two minutes.
 
-Run it after any change to a Hopper kernel or to `vllm_ckq/ops/hopper_kernels.py`.
+Run it after any change to a Hopper kernel or to their lists in `vllm_ckq/ops/`.
 """
 
 import argparse
@@ -9,17 +9,15 @@ import functools
 import math
 import random
 import statistics
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
-from scipy.optimize import nnls
 
-from bench import timing
+from bench import fitting, timing, tune_experts
 from vllm_ckq import ActivationFormat, preshuffle
 from vllm_ckq.backends.base import Problem
-from vllm_ckq.ops import hopper
+from vllm_ckq.ops import fitted, hopper
 from vllm_ckq.ops.bind import Call, bind
 from vllm_ckq.ops.hopper_kernels import HopperKernel
 from vllm_ckq.ops.product import token_form
@@ -31,8 +29,6 @@ _FEW_RANGES = (1, 2), (3, 4), (5, 8), (9, 16), (17, 32), (33, 64), (65, 128), (1
 _BURST_RANGES = *_FEW_RANGES, (129, 512), (257, 1024), (513, hopper.SUSTAINED_TOKENS)
 SUSTAINED_SHAPES, SUSTAINED_TOKENS = [*MODELS["Qwen3-8B"].linears(), (1536, 4096)], (2500, 4096)
 LONGEST_BURST_FLOP, _GRAPH_FLOP = 2.2e11, 5e10
-_DISTURBED = 1.3  # times the prediction
-_CONTENDER = 1.3  # times the best. Slower options are timed only once.
 
 FORMATS: dict[str, AnyFormat] = {
     "int4": Format(),
@@ -88,43 +84,17 @@ def time_options(
         if m > hopper.SUSTAINED_TOKENS:
             times = timing.interleaved(graphs, 1, timing.SETTLED_MILLISECONDS)
         else:
-            times = timing.rough(graphs)
-            close = [one for one in graphs if times[one] <= _CONTENDER * min(times.values())]
-            times |= timing.interleaved({one: graphs[one] for one in close}, 3, 0, times)
+            times = fitting.burst_times(graphs)
         return {kernel: time / len(used) for kernel, time in times.items()}
 
     too_long = range(int(LONGEST_BURST_FLOP / (2 * n * k)), hopper.SUSTAINED_TOKENS)
     return {(problem, m): measure(m) for m in tokens if m not in too_long}
 
 
-def fit(cases: Cases) -> dict[str, dict[str, list[float]]]:
-    """Return non-negative weights that minimize each kernel's relative error.
-
-    A case counts for less where the kernel is far from the best, since no choice hangs on it.
-    """
-    rows = defaultdict(list)
-    for (problem, m), times in cases.items():
-        for kernel, time in times.items():
-            importance = (min(times.values()) / time) ** 3
-            equation = np.array([*hopper.terms(kernel, problem, m), time]) / time * importance
-            rows[hopper.weights_key(kernel, m)].append(equation)
-    weights: dict[str, dict[str, list[float]]] = defaultdict(dict)
-    for (regime, label), equations in sorted(rows.items()):
-        system = np.array(equations)
-        for _ in range(2):  # The second fit leaves out times that something has disturbed.
-            solution, _ = nnls(system[:, :-1], system[:, -1])
-            system = system[system[:, -1] < _DISTURBED * system[:, :-1] @ solution]
-        weights[regime][label] = [float(f"{weight:.4g}") for weight in solution]
-    return weights
-
-
 def burst_cases() -> list[tuple[int, int, tuple[int, ...]]]:
     """Draw N, K and token counts. No model's shapes are among them, but by chance."""
     draw, cases = random.Random(0), list[tuple[int, int, tuple[int, ...]]]()
-
-    def between(least: int, most: int) -> int:
-        return round(least * math.pow(most / least, draw.random()))
-
+    between = functools.partial(fitting.between, draw)
     while len(cases) < _SHAPES:
         n, k = 128 * between(8, 448), 256 * between(2, 112)
         if n * k <= _MOST_WEIGHTS:
@@ -146,20 +116,49 @@ def measure_all(kind: str) -> Cases:
     return cases
 
 
+def linear_samples(cases: Cases) -> list[fitting.Sample]:
+    """Return each time as the fit takes it."""
+    return [
+        fitting.Sample(
+            hopper.weights_key(kernel, m),
+            hopper.terms(kernel, problem, m),
+            time,
+            min(times.values()),
+        )
+        for (problem, m), times in cases.items()
+        for kernel, time in times.items()
+    ]
+
+
+def expert_samples(kind: str) -> Iterator[fitting.Sample]:
+    """Yield the times that the model for a kind of experts is fitted to."""
+    for block in tune_experts.blocks(128 if kind in ("int4", "fp8") else 64):
+        yield from tune_experts.time_block(FORMATS[kind], block)
+
+
+def save(name: str, samples: Sequence[fitting.Sample]) -> None:
+    """Fit a model and write it, and print how well it predicts the kernels that matter."""
+    weights = fitting.fit(samples)
+    timing.save(fitted.path(name), {"weights": weights})
+    errors = [
+        abs(fitted.microseconds(weights[key[0]][key[1]], terms) / time - 1)
+        for key, terms, time, best in samples
+        if time == best
+    ]
+    print(f"{len(errors)} cases: the median error for the best is {statistics.median(errors):.1%}")
+
+
 def main() -> None:
-    """Measure, fit, save, and print how far the model's choices are from the best."""
+    """Measure, fit and save."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=FORMATS)
-    kind = parser.parse_args().kind
+    parser.add_argument("--experts", action="store_true", help="for MoE blocks")
+    options = parser.parse_args()
     timing.use_side_stream()
-    cases = measure_all(kind)
-    problem, _ = next(iter(cases))
-    timing.save(hopper.weights_file(problem), {"weights": fit(cases)})
-    regrets = [times[hopper.choose(*case)] / min(times.values()) for case, times in cases.items()]
-    mean = statistics.geometric_mean(regrets)
-    print(
-        f"{len(regrets)} cases: chosen time / best time is {mean:.3f}, at worst {max(regrets):.2f}"
-    )
+    if options.experts:
+        save(f"experts-{options.kind}", list(expert_samples(options.kind)))
+    else:
+        save(options.kind, linear_samples(measure_all(options.kind)))
 
 
 if __name__ == "__main__":

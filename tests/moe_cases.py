@@ -9,8 +9,10 @@ from tests import cases
 from tests.cases import exact
 from vllm_ckq import Glu, preshuffle_experts
 from vllm_ckq.backends.base import Fp8Tokens, Problem
+from vllm_ckq.backends.experts import Experts
+from vllm_ckq.backends.hip.gathering import Gathering
 from vllm_ckq.backends.moe import MoeProblem
-from vllm_ckq.ops import moe_plan, tuning
+from vllm_ckq.ops import hopper_experts
 from vllm_ckq.target import Target
 
 TOLERANCE = {dtype: 2 * one for dtype, one in cases.TOLERANCE.items()}  # for two products
@@ -86,6 +88,10 @@ def hopper_kernels(fp8):
         up = replace(up, element=form.element, scale_dtype=torch.float32, fp8_tokens=form)
     down = replace(up, n=2048, k=768, scale_rows=64 if fp8 else 1)
     problem = MoeProblem(replace(up, alternating=fp8), down, 128, 8, Glu(), False)
-    options = {m: moe_plan.candidates(problem, "hip", m) for m in moe_plan.TIMED_TOKENS}
-    options[0] = moe_plan.candidates(replace(problem, up=up), "hip", 4096)
-    return problem, tuning.distinct(options)
+    sets = {
+        tiles for m in (2, 64, 256, 512, 1024, 4096) for tiles in hopper_experts.options(problem, m)
+    }
+    tiles = sorted({tile for tiles in sets for tile in tiles}, key=repr)
+    kernels = [Experts(tile, isinstance(tile, Gathering)) for tile in tiles]
+    many_scales = [hopper_experts.choose(replace(problem, up=up), 4096)] if fp8 else []
+    return problem, kernels + many_scales

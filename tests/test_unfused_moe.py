@@ -22,6 +22,7 @@ from vllm_ckq.ops.moe import unfused_moe
 INT4 = functools.partial(random_weight, group=64, zeros=True, scale=0.015)
 FORMATS = [INT4, random_fp8, random_mx]
 COUNT, TOP_K, HIDDEN, INNER, GELU = 3, 2, 200, 100, Glu("gelu")
+UNSORTED_AND_SORTED = {kernel.sorted: kernel for kernel in hopper_kernels(False)[1]}.values()
 interpreted = pytest.mark.skipif(not INTERPRETING, reason="another test runs it, interpreted")
 
 
@@ -60,7 +61,7 @@ def test_hopper_and_triton_kernels_pass_interpreted():
 
 
 @interpreted
-@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(hopper_kernels(False)[1][:2])))
+@pytest.mark.parametrize(("turn", "kernel"), list(enumerate(UNSORTED_AND_SORTED)))
 def test_emulated_hopper(turn, kernel):
     m = 21 if kernel.sorted else 3
     _check_kernel(emulated_hopper(), lambda _: kernel, FORMATS[turn], kernel.sorted, m)

@@ -1,7 +1,7 @@
 """An MoE block on any tile: its launches, and the temporaries between them."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -44,6 +44,8 @@ class Experts:
     slots share them; that adds a launch to sort before, and one to sum after.
     """
 
+    MOST_UNSORTED_SLOTS: ClassVar[int] = 32  # A token's slots then take a warp each, in one block.
+
     tile: AnyTile
     sorted: bool
     down: AnyTile | None = None
@@ -61,7 +63,8 @@ class Experts:
     def _tile(self, problem: MoeProblem, up: bool) -> AnyTile:
         tile = self.tile if up else self.down or self.tile
         if isinstance(tile, Decode) and not (up or self.sorted):  # Slots get equal warps.
-            return replace(tile, warps=max(1, tile.warps // problem.top_k) * problem.top_k)
+            warps = max(1, tile.warps // problem.top_k) * problem.top_k
+            return replace(tile, warps=warps, blocks=max(1, tile.blocks * tile.warps // warps))
         return tile
 
     def _constants(self, problem: MoeProblem, up: bool) -> tuple[Any, ...]:
@@ -85,7 +88,8 @@ class Experts:
         """Build the two products."""
         return self._build(*_first(problem)), self._build(problem, False)
 
-    def _product(self, problem: MoeProblem, up: bool) -> Product:
+    def product(self, problem: MoeProblem, up: bool) -> Product:
+        """Put one of the products on the current device."""
         tile, one, built = self._tile(problem, up), problem.one(up), self._build(problem, up)
         if isinstance(tile, Gathering):
             return tile.product(problem, up, built)
@@ -124,11 +128,15 @@ class Experts:
 
         return product
 
+    def router(self, problem: MoeProblem) -> Router | None:
+        """Put the kernels that sort and sum on the current device, if they are needed."""
+        grain = self.tile.grain if isinstance(self.tile, Gathering) else self.tile.tokens
+        return Router(problem, self.tile.tokens, grain) if self.sorted else None
+
     def load(self, problem: MoeProblem) -> MoeLaunch:
         """Put the binaries on the current device."""
-        up, down, tile = self._product(*_first(problem)), self._product(problem, False), self.tile
-        grain = tile.grain if isinstance(tile, Gathering) else tile.tokens
-        router = Router(problem, tile.tokens, grain) if self.sorted else None
+        up, down = self.product(*_first(problem)), self.product(problem, False)
+        router = self.router(problem)
 
         def launch(
             x: Tensor,

@@ -5,17 +5,15 @@ kernel's weights, so no shape has an entry of its own.
 """
 
 import functools
-import json
-import operator
 from collections.abc import Iterator
 from dataclasses import astuple, replace
-from pathlib import Path
 
 from vllm_ckq.backends.base import Problem
 from vllm_ckq.backends.hip.decode import Decode
 from vllm_ckq.backends.hip.expanding import Expanding, expanded
 from vllm_ckq.backends.hip.wgmma import Wgmma
 from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW
+from vllm_ckq.ops import fitted
 from vllm_ckq.ops.hopper_kernels import INT4_BY_FP8_KERNELS, HopperKernel, kernels_for
 
 SUSTAINED_TOKENS = 2048
@@ -121,28 +119,12 @@ def _label(kernel: HopperKernel) -> str:
     return repr(replace(kernel, splits=1) if isinstance(kernel, Wgmma) else kernel)
 
 
-def weights_file(problem: Problem) -> Path:
-    """Return the file with the model for the problem's kind of weight."""
-    if problem.four_bits:  # Short groups, as in MXFP4, leave no room to scale sums.
-        kind = "int4" if problem.group >= 2 * CHUNK_K else "int4-short-groups"
-    else:
-        kind = "mxfp8" if problem.is_mx else "fp8"
-    return Path(__file__).with_name(f"hopper-{kind}.json")
-
-
-@functools.cache
-def _weights(file: Path) -> dict[str, dict[str, list[float]]]:
-    return dict(json.loads(file.read_bytes())["weights"])
-
-
 def choose(problem: Problem, m: int) -> HopperKernel:
     """Return the kernel with the least predicted time, of those that the model was fitted for."""
     if expanding := _expanding(problem, m):
         return expanding
-    weights = _weights(weights_file(problem))[_regime(m)]
-
-    def microseconds(kernel: HopperKernel) -> float:
-        return float(sum(map(operator.mul, weights[_label(kernel)], terms(kernel, problem, m))))
-
-    fitted = (kernel for kernel in options(problem, m) if _label(kernel) in weights)
-    return min(fitted, key=microseconds)
+    weights = fitted.weights(fitted.kind_of(problem))[_regime(m)]
+    return min(
+        (kernel for kernel in options(problem, m) if _label(kernel) in weights),
+        key=lambda one: fitted.microseconds(weights[_label(one)], terms(one, problem, m)),
+    )

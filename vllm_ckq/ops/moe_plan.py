@@ -11,7 +11,7 @@ from vllm_ckq.ops.plan import Plan, compile_all, table_of
 from vllm_ckq.ops.trial import MoeTrial
 
 TIMED_TOKENS = (1, 4, 16, 64, 256, 512, 1024, 4096)
-_MOST_UNSORTED_TOKENS, _MOST_WARPS = 4, 32
+_MOST_UNSORTED_TOKENS = 4
 _LEAST_TILE, _LARGEST_TILE = 16, 128
 
 
@@ -21,10 +21,10 @@ def _fits_hopper(problem: MoeProblem) -> bool:
 
 def candidates(problem: MoeProblem, backend: str, m: int) -> list[Experts]:
     """Return the kernels that may serve up to `m` tokens, the likeliest first."""
-    sort = m > _MOST_UNSORTED_TOKENS or problem.top_k > _MOST_WARPS
+    sort = m > _MOST_UNSORTED_TOKENS or problem.top_k > Experts.MOST_UNSORTED_SLOTS
     if _fits_hopper(problem) and backend in ("auto", "timed", "hip"):
         portable = candidates(problem, "triton", m) if backend == "timed" else []
-        return [hopper_experts.choose(problem, m, sort), *portable]
+        return [hopper_experts.choose(problem, m), *portable]
     # Counts vary around their mean, and a second tile would read an expert's weights again.
     tokens = min(max(2 * m * problem.top_k // problem.count, _LEAST_TILE), _LARGEST_TILE)
     # The shared tiles take x as it is.

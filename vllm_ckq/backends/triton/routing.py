@@ -18,6 +18,7 @@ from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
 
 _STEP, _WARPS = 1024, 4
 _LONG_STEP, _LONG_WARPS, _LONG_TILE = 8192, 16, 64
+_PARTS = 32
 
 
 @triton.jit
@@ -39,9 +40,31 @@ def _await_inputs(EARLY: tl.constexpr) -> None:
 
 
 @triton.jit
+def tally_slots(
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    tallies: tl.tensor,
+    map_size: tl.tensor,
+    slots: tl.tensor,
+    COUNT: tl.constexpr,
+    BINS: tl.constexpr,
+    STEP: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Count each expert's slots in one part of many. That is most of the work of sorting them."""
+    part, lane, counts = tl.program_id(0), tl.arange(0, STEP), tl.zeros((BINS,), tl.int32)
+    _await_inputs(EARLY)
+    for start in range(part * STEP, slots, tl.num_programs(0) * STEP):
+        expert = expert_of(ids, tl.minimum(start + lane, slots - 1), expert_map, map_size, COUNT)
+        counts += tl.histogram(expert, BINS, (start + lane < slots) & (expert >= 0))
+    tl.store(tallies + part * BINS + tl.arange(0, BINS), counts)
+
+
+@triton.jit
 def sort_slots(
     ids: tl.tensor,
     expert_map: tl.tensor,
+    tallies: tl.tensor,
     order: tl.tensor,
     places: tl.tensor,
     spans: tl.tensor,
@@ -52,17 +75,24 @@ def sort_slots(
     BINS: tl.constexpr,
     TOKENS: tl.constexpr,
     GRAIN: tl.constexpr,
+    PARTS: tl.constexpr,
     STEP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Write one expert's part of everything. All its spans but the last hold whole grains."""
+    """Write one expert's part of everything. All its spans but the last hold whole grains.
+
+    It counts all experts' slots itself, unless it has the tallies of some `PARTS`.
+    """
     own, lane, bins = tl.program_id(0), tl.arange(0, STEP), tl.arange(0, BINS)
     counts, held = tl.zeros((BINS,), tl.int32), tl.zeros((STEP,), tl.int32)
     _await_inputs(EARLY)
+    if PARTS:
+        counts += tl.sum(tl.load(tallies + tl.arange(0, PARTS)[:, None] * BINS + bins), 0)
     for start in range(0, slots, STEP):
         expert = expert_of(ids, tl.minimum(start + lane, slots - 1), expert_map, map_size, COUNT)
         routed = (start + lane < slots) & (expert >= 0)
-        counts += tl.histogram(expert, BINS, routed)
+        if not PARTS:
+            counts += tl.histogram(expert, BINS, routed)
         held += (routed & (expert == own)).to(tl.int32)
     first, size = tl.sum(tl.where(bins < own, counts, 0), 0), tl.sum(held, 0)
 
@@ -112,40 +142,50 @@ def sum_slots(
     tl.store(y + token * n + feature, total.to(y.dtype.element_ty), feature < n)
 
 
+def _bins(problem: MoeProblem) -> int:
+    return max(64, int(triton.next_power_of_2(problem.count)))
+
+
 class Router:
-    """Both kernels on the current device, for spans of at most `tokens`, a multiple of `grain`."""
+    """The kernels on the current device, for spans of at most `tokens`, a multiple of `grain`."""
 
     def __init__(self, problem: MoeProblem, tokens: int, grain: int) -> None:
-        self._count, self._tokens = problem.count, tokens
-        self._sort, self._sum = (
+        self._count, self._bins, self._tokens = problem.count, _bins(problem), tokens
+        self._sort, self._sum, *self._tally = (
             (on_device(built), constants)
             for built, constants in self.compile(problem, tokens, grain)
         )
 
     @staticmethod
     def compile(problem: MoeProblem, tokens: int, grain: int) -> list[tuple[Any, tuple[int, ...]]]:
-        """Return each kernel with its constants."""
+        """Return each kernel with its constants. Only long spans have the third."""
         one, act = problem.down, POINTERS[problem.down.dtype]
-        early, bins = one.target.sm >= 90, max(64, triton.next_power_of_2(problem.count))
-        # Each step waits for memory once. AMD's histogram is too long to unroll that far.
+        early, experts = one.target.sm >= 90, (problem.count, _bins(problem))
+        # Each step waits for memory once. No long step has been timed on AMD.
         long = one.target.sm and tokens >= _LONG_TILE
-        step, warps = (_LONG_STEP, _LONG_WARPS) if long else (_STEP, _WARPS)
-        sorting = problem.count, bins, tokens, grain, step, early
+        parts, step, warps = (_PARTS, _LONG_STEP, _LONG_WARPS) if long else (0, _STEP, _WARPS)
+        sorting = *experts, tokens, grain, parts, step, early
         summing = problem.top_k, not problem.weight_on_input, _STEP, early
-        sort = ("*i32",) * 5 + ("i32",) * 3, (4,) * 5 + (1,) * 3, sorting, warps
+        sort = ("*i32",) * 6 + ("i32",) * 3, (4,) * 6 + (1,) * 3, sorting, warps
         total = ("*i32", "*fp32", act, act, "i32"), (4, 4, 16, 16, ALIGNMENT), summing, _WARPS
+        tally = ("*i32",) * 3 + ("i32",) * 2, (4, 4, 16, 1, 1), (*experts, _STEP, early), warps
+        kernels = (sort_slots, sort), (sum_slots, total), (tally_slots, tally)
         return [
             (build(kernel, one, *signature, 1, False, early), signature[2])
-            for kernel, signature in ((sort_slots, sort), (sum_slots, total))
+            for kernel, signature in kernels[: None if long else 2]
         ]
 
     def sort(self, routes: Routes) -> Sorted:
         """Group the slots."""
-        ids, slots, (kernel, constants) = routes.ids, routes.ids.numel(), self._sort
+        ids, slots = routes.ids, routes.ids.numel()
         span_count = min(slots, slots // self._tokens + self._count)
         out = Sorted(ids.new_empty(slots), ids.new_empty(slots), ids.new_empty(span_count, 3))
-        table = routes.expert_map if routes.map_size else ids
-        kernel[self._count, 1, 1](ids, table, *out, routes.map_size, slots, span_count, *constants)
+        tallies = ids.new_empty(_PARTS, self._bins) if self._tally else ids
+        inputs = ids, routes.expert_map if routes.map_size else ids, tallies
+        for kernel, constants in self._tally:
+            kernel[_PARTS, 1, 1](*inputs, routes.map_size, slots, *constants)
+        kernel, constants = self._sort
+        kernel[self._count, 1, 1](*inputs, *out, routes.map_size, slots, span_count, *constants)
         return out
 
     def sum(self, routes: Routes, places: Tensor, rows: Tensor, y: Tensor) -> None:

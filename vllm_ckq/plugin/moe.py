@@ -1,4 +1,4 @@
-"""The MoE method. vLLM's runner routes tokens, runs shared experts and sums over the ranks."""
+"""The MoE method. vLLM's runner calls the router, runs shared experts and sums over the ranks."""
 
 import functools
 import itertools

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.cases import E2M1, assert_right, exact, random_fp8, random_mx, random_weight
@@ -204,6 +204,7 @@ def test_a_dropped_instruction_shows(dropped, kernel, cause):
 
 
 @settings(max_examples=15)
+@example([20000, 0, 14000], 7, (144, 16))  # Some tallies take a second step.
 @given(
     st.lists(st.integers(0, 700), min_size=1, max_size=5),
     st.integers(1, 40),

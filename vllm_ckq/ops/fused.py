@@ -1,4 +1,4 @@
-"""A linear layer together with its neighbours, as operators that `plugin/fusion.py` puts in graphs.
+"""A linear layer together with its neighbours, as operators that `plugin/fusion/` puts in graphs.
 
 `ckq::add_norm` gives the RMS norm of x + residual, and that sum. `ckq::fused_linear` gives a
 product and the same sum. With a residual, it multiplies the norm instead of x, in the order of any

@@ -112,7 +112,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("element", [E4M3, E5M2])
 @pytest.mark.parametrize("columns", [64, 128, 192, None])
-@pytest.mark.parametrize(("m", "k"), [(5, 201), (231, 5000)])
+@pytest.mark.parametrize(("m", "k"), [(5, 201), (231, 5000), (9001, 128), (1501, 760)])
 def test_each_block_fills_the_range_and_rounds_to_nearest(device, element, columns, m, k):
     x = (torch.randn(m, k + 64) * torch.randn(m, 1).mul(4).exp()).to(device, BF16)[:, :k]
     x[1] = 0

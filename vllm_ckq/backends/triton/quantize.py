@@ -136,12 +136,13 @@ class _Tile(NamedTuple):
     warps: int
 
 
-def _tiles(form: Fp8Tokens) -> tuple[_Tile, _Tile]:
+def _tiles(form: Fp8Tokens, k: int) -> tuple[_Tile, _Tile]:
     """Return the tile for few tokens, where latency counts, and the one for many."""
     if form.source == "static" or 256 % form.group == 0:
         return _Tile(4, 256, 4), _Tile(16, 256, 4)
     if form.group == WHOLE_ROW:
-        return _Tile(1, 4096, 16), _Tile(1, 4096, 4)
+        step = min(max(triton.next_power_of_2(k), 2 * CHUNK_K), 4096)
+        return _Tile(max(1, 1024 // step), step, max(4, step // 256)), _Tile(4096 // step, step, 4)
     return _Tile(16, CHUNK_K, 4), _Tile(16, CHUNK_K, 4)
 
 
@@ -157,7 +158,7 @@ def compile_quantizer(problem: Problem, form: Fp8Tokens) -> dict[_Tile, Any]:
     early = problem.target.sm >= 90
     return {
         tile: build(*signature, _constants(problem, form, tile), tile.warps, 1, False, early)
-        for tile in _tiles(form)
+        for tile in _tiles(form, problem.k)
     }
 
 
@@ -175,7 +176,8 @@ def load_quantizer(problem: Problem, form: Fp8Tokens) -> Quantize:
     kernels = compile_quantizer(problem, form)
     longest = 0 if form.source == "static" else form.group
     versions = [
-        (on_device(kernels[tile]), tile, _constants(problem, form, tile)) for tile in _tiles(form)
+        (on_device(kernels[tile]), tile, _constants(problem, form, tile))
+        for tile in _tiles(form, problem.k)
     ]
 
     def launch(x: Tensor, static_scale: Tensor | None) -> Preshuffled:

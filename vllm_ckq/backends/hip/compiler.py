@@ -61,11 +61,13 @@ def _build(text: str, target: Target) -> bytes:
         return clang.build(text, target.arch, SOURCES, text + all_sources())
     with _importing:
         from cuda.bindings import nvrtc
-        from cuda.core import Program, ProgramOptions
 
     arch = "sm_90a" if target.sm == 90 else f"sm_{target.sm}"
 
     def run_nvrtc() -> bytes:
+        with _importing:  # It takes half a second, which a warm start saves.
+            from cuda.core import Program, ProgramOptions
+
         options = ProgramOptions(arch=arch, std="c++17", include_path=str(SOURCES))
         return bytes(Program(text, "c++", options).compile("cubin").code)
 

@@ -24,6 +24,7 @@ from vllm_ckq.backends.hip.wgmma import Wgmma
 from vllm_ckq.backends.triton import routing
 from vllm_ckq.backends.triton.compiler import build
 from vllm_ckq.layouts import WHOLE_ROW, stored_group
+from vllm_ckq.ops import hopper
 from vllm_ckq.ops.bind import bind
 from vllm_ckq.ops.choice import choose
 from vllm_ckq.ops.hopper_kernels import (
@@ -207,6 +208,11 @@ def test_the_chosen_kernel_can_do_the_job(arch, m, n, k, group, kind):
     if isinstance(kernel, Wgmma):
         assert arch == "sm90"
         assert kernel.splits <= problem.chunks // problem.step_chunks(kernel.chunks)
+
+
+def test_a_long_product_that_would_leave_room_is_split():
+    kernels = [k for k in hopper.options(problem_for("sm90", n=24576), 16) if isinstance(k, Wgmma)]
+    assert {kernel.splits for kernel in kernels if kernel.features == 192} == {2}
 
 
 def check_hopper_kernel(kernel, weight, dtype, fp8_tokens=None):

@@ -20,6 +20,7 @@ SUSTAINED_TOKENS = 2048
 """Above this, layers run long enough to hit the power limit, which changes the ranking."""
 
 _LONGEST_FOR_FEW_WARPS = 2048  # Beyond this K, four warps keep too few bytes in flight.
+_LONGEST_CROWDED = 2048  # Up to this K, a split would cost more than idle processors do.
 _MOST_UNSHARED = 192  # Above this, sharing fp8 tokens saves power, which no burst shows.
 _MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
@@ -59,6 +60,24 @@ def _expanding(problem: Problem, m: int) -> Expanding | None:
     return min(INT4_BY_FP8_KERNELS[: None if form.group == WHOLE_ROW else 1], key=cost)
 
 
+def _useful_splits(kernel: Wgmma, problem: Problem, m: int) -> Iterator[Wgmma]:
+    steps = problem.chunks // problem.step_chunks(kernel.chunks)
+    for split in _split_versions(kernel) if m <= SUSTAINED_TOKENS else ():
+        room = _usable_processors(split, problem) * split.blocks * (2 if split.splits == 2 else 1)
+        if 2 * split.splits <= steps and _tiles(split, problem, m) * split.splits <= room:
+            yield split
+
+
+def _may_crowd(kernel: Wgmma, problem: Problem, m: int) -> bool:
+    """Blocks that start early take any room that is free, and so may leave processors idle.
+
+    Tuning misses that, since there a kernel follows itself. Clusters were not seen to suffer.
+    """
+    is_long = problem.k > _LONGEST_CROWDED
+    leaves_room = _tiles(kernel, problem, m) <= problem.target.processors * (kernel.blocks - 1)
+    return is_long and leaves_room and not kernel.takes_fp8
+
+
 def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
     """Yield the kernels that are worth considering for `m` tokens."""
     if expanding := _expanding(problem, m):
@@ -75,14 +94,8 @@ def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
         unshared = kernel.token_rows and kernel.sharers == 1
         if (m > SUSTAINED_TOKENS and kernel.tokens % 64) or (m > _MOST_UNSHARED and unshared):
             continue
-        yield kernel
-        steps = problem.chunks // problem.step_chunks(kernel.chunks)
-        for split in _split_versions(kernel) if m <= SUSTAINED_TOKENS else ():
-            room = (
-                _usable_processors(split, problem) * split.blocks * (2 if split.splits == 2 else 1)
-            )
-            if 2 * split.splits <= steps and _tiles(split, problem, m) * split.splits <= room:
-                yield split
+        splits = list(_useful_splits(kernel, problem, m))
+        yield from splits if splits and _may_crowd(kernel, problem, m) else (kernel, *splits)
 
 
 def terms(kernel: HopperKernel, problem: Problem, m: int) -> tuple[float, ...]:

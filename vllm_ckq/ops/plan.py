@@ -14,6 +14,7 @@ from vllm_ckq.ops.tuning import tuned_table
 
 # The choice at each of these serves the token counts just below it; the last also serves all above.
 _PLANNED_TOKENS = (
+    1,
     2,
     4,
     8,

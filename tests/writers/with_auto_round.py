@@ -19,6 +19,7 @@ def write(folder, form, sparse=False, **settings):
             AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16),
             tokenizer=AutoTokenizer.from_pretrained(source),
             iters=0,
+            amp=False,  # or a CPU with bf16 would round the dequantized weights to that
             disable_opt_rtn=True,
             device_map="cpu",
             low_cpu_mem_usage=False,

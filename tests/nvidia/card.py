@@ -14,7 +14,7 @@ from tests.nvidia.translate import library
 from vllm_ckq.backends.hip import compiler, gathering, wgmma
 from vllm_ckq.backends.hip.driver import Function
 from vllm_ckq.backends.triton import compiler as triton_compiler
-from vllm_ckq.backends.triton import routing
+from vllm_ckq.backends.triton import overlap
 from vllm_ckq.ops import bind
 from vllm_ckq.target import Target
 
@@ -74,7 +74,7 @@ def emulated_hopper():
         mock.patch.object(wgmma, "driver", SimpleNamespace(active=SimpleNamespace(utils=utils))),
         mock.patch.object(triton_compiler, "_compile", lambda kernel, *rest, **options: kernel),
         mock.patch.object(interpreter, "_convert_float", _converted),
-        mock.patch.multiple(routing, **in_order),
+        mock.patch.multiple(overlap, **in_order),
         mock.patch.object(bind, "load_quantizer", _quantizer),
         mock.patch.object(gathering, "load_quantizer", _quantizer),
     ):

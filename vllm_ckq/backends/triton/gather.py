@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_ckq.backends.base import ALIGNMENT, Problem
 from vllm_ckq.backends.triton.compiler import build, on_device
+from vllm_ckq.backends.triton.overlap import start_next_then_wait
 from vllm_ckq.layouts import WHOLE_ROW
 from vllm_ckq.target import Target
 
@@ -36,8 +36,7 @@ def gather(
     """Write one row."""
     token, source = tl.program_id(0).to(tl.int64), tl.arange(0, ROW)
     taken = tl.load(columns + tl.arange(0, STEP), tl.arange(0, STEP) < WIDTH, 0)
-    gdc_launch_dependents()
-    gdc_wait()
+    start_next_then_wait(True)
     row = tl.load(x + token * x_stride + source, source < K)
     for first in tl.static_range(0, WIDTH, STEP):
         place = first + tl.arange(0, STEP)

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
+from vllm_ckq.backends.triton.overlap import start_next_then_wait
 from vllm_ckq.backends.triton.quantize import empty_tokens, write_span
 from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW, Preshuffled
 from vllm_ckq.target import Target
@@ -52,9 +52,7 @@ def add_norm(
     gains = tl.load(gain + column, inside, 0)
     if GATHERS:
         sources = tl.load(detail + column, inside, 0).reshape(BLOCK)
-    if SM >= 90:
-        gdc_launch_dependents()
-        gdc_wait()
+    start_next_then_wait(SM >= 90)
     sums = tl.load(x + row * x_stride + column, inside, 0).to(tl.float32)
     sums += tl.load(residual + row * residual_stride + column, inside, 0).to(tl.float32)
     tl.store(total + row * K + column, sums.to(gains.dtype), inside)

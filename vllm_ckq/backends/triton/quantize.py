@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_ckq.backends import reference
 from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
+from vllm_ckq.backends.triton.overlap import start_next_then_wait
 from vllm_ckq.layouts import CHUNK_K, PANEL_ROWS, WHOLE_ROW, Preshuffled
 
 Quantize = Callable[[Tensor, Tensor | None], Preshuffled]
@@ -121,9 +121,7 @@ def quantize(
     tile, start = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
     token = tile * ROWS + tl.arange(0, ROWS)
     rows = x + tl.minimum(token, m - 1).to(tl.int64)[:, None] * x_stride
-    if SM >= 90:  # The GEMM behind may fetch its weights meanwhile.
-        gdc_launch_dependents()
-        gdc_wait()
+    start_next_then_wait(SM >= 90)  # The GEMM behind may fetch its weights meanwhile.
     values = _load(rows, start, tl.minimum(start + SPAN, k), STEP)
     write_span(
         values, rows, tile, start, k, static_scale, words, scales, GROUP, STATIC, E5M2, FNUZ, SM

@@ -10,10 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_ckq.backends.base import ALIGNMENT, Problem
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
+from vllm_ckq.backends.triton.overlap import start_next_then_wait
 from vllm_ckq.target import Target
 
 Logits = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -28,13 +28,6 @@ the id -1.
 
 _TAKEN = tl.constexpr(-(2**31))
 _MOST_WARPS = 8
-
-
-@triton.jit
-def _await_inputs(EARLY: tl.constexpr) -> None:
-    if EARLY:
-        gdc_launch_dependents()
-        gdc_wait()
 
 
 @triton.jit
@@ -53,7 +46,7 @@ def router_logits(
     expert, token, column = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     row = tl.load(weight + expert * K + column, column < K, 0)
     total = tl.load(bias + expert, has_bias != 0, 0).to(tl.float32)
-    _await_inputs(EARLY)
+    start_next_then_wait(EARLY)
     values = tl.load(x + token * x_stride + column, column < K, 0)
     total += tl.sum(values.to(tl.float32) * row.to(tl.float32))
     tl.store(logits + token * tl.num_programs(0) + expert, total.to(row.dtype))
@@ -75,7 +68,7 @@ def router_top_k(
     """Route one token."""
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     is_padding = tl.load(padding + token, has_padding != 0, 0) != 0
-    _await_inputs(EARLY)
+    start_next_then_wait(EARLY)
     values = tl.load(logits + token * COUNT + expert, expert < COUNT, -float("inf")).to(tl.float32)
     # Integers in the floats' order, since a warp reduces those in one instruction. -0 is 0.
     bits = values.to(tl.int32, bitcast=True)

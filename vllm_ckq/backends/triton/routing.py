@@ -10,11 +10,11 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from vllm_ckq.backends.base import ALIGNMENT
 from vllm_ckq.backends.moe import MoeProblem, Routes, Sorted
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
+from vllm_ckq.backends.triton.overlap import wait_then_start_next
 
 _STEP, _WARPS = 1024, 4
 _LONG_STEP, _LONG_WARPS, _LONG_TILE = 8192, 16, 64
@@ -33,13 +33,6 @@ def expert_of(
 
 
 @triton.jit
-def _await_inputs(EARLY: tl.constexpr) -> None:
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
 def tally_slots(
     ids: tl.tensor,
     expert_map: tl.tensor,
@@ -53,7 +46,7 @@ def tally_slots(
 ) -> None:
     """Count each expert's slots in one part of many. That is most of the work of sorting them."""
     part, lane, counts = tl.program_id(0), tl.arange(0, STEP), tl.zeros((BINS,), tl.int32)
-    _await_inputs(EARLY)
+    wait_then_start_next(EARLY)
     for start in range(part * STEP, slots, tl.num_programs(0) * STEP):
         expert = expert_of(ids, tl.minimum(start + lane, slots - 1), expert_map, map_size, COUNT)
         counts += tl.histogram(expert, BINS, (start + lane < slots) & (expert >= 0))
@@ -85,7 +78,7 @@ def sort_slots(
     """
     own, lane, bins = tl.program_id(0), tl.arange(0, STEP), tl.arange(0, BINS)
     counts, held = tl.zeros((BINS,), tl.int32), tl.zeros((STEP,), tl.int32)
-    _await_inputs(EARLY)
+    wait_then_start_next(EARLY)
     if PARTS:
         counts += tl.sum(tl.load(tallies + tl.arange(0, PARTS)[:, None] * BINS + bins), 0)
     for start in range(0, slots, STEP):
@@ -134,7 +127,7 @@ def sum_slots(
     """Sum some features of one token."""
     token, feature = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
     total = tl.zeros((STEP,), tl.float32)
-    _await_inputs(EARLY)
+    wait_then_start_next(EARLY)
     for i in tl.static_range(TOP_K):
         place = tl.load(places + token * TOP_K + i).to(tl.int64)
         row = tl.load(rows + place * n + feature, (place >= 0) & (feature < n), 0).to(tl.float32)

@@ -10,7 +10,6 @@ import math
 import random
 import statistics
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -20,6 +19,7 @@ from vllm_ckq.backends.base import Problem
 from vllm_ckq.ops import fitted, hopper
 from vllm_ckq.ops.bind import Call, bind
 from vllm_ckq.ops.hopper_kernels import HopperKernel
+from vllm_ckq.ops.plan import compile_all
 from vllm_ckq.ops.product import token_form
 from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, MxFormat
@@ -55,8 +55,7 @@ def time_options(
     copies = min(32, timing.UNCACHED_BYTES // 2 // first.nbytes + 2)
     weights = [dataclasses.replace(first, words=first.words.clone()) for _ in range(copies)]
     kernels = {kernel for m in tokens for kernel in hopper.options(problem, m)}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: kernel.compile(problem), kernels))
+    compile_all(kernels, problem)
     calls = {kernel: bind(kernel, problem) for kernel in kernels}
     scratch = torch.zeros(4096, device="cuda").add_(1)
     keeper = timing.capture(scratch.clone)

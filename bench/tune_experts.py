@@ -4,7 +4,6 @@ import functools
 import math
 import random
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from vllm_ckq.backends.moe import MoeProblem, Routes
 from vllm_ckq.layouts import PreshuffledWeight
 from vllm_ckq.layouts.experts import PreshuffledExperts
 from vllm_ckq.ops import hopper_experts
+from vllm_ckq.ops.plan import compile_all
 from vllm_ckq.ops.product import token_form
 from vllm_ckq.synthetic import DEVICE, AnyFormat
 
@@ -80,8 +80,7 @@ def time_block(form: AnyFormat, block: Block) -> Iterator[fitting.Sample]:
     sets = {m: list(hopper_experts.options(problem, m)) for m in block.tokens}
     tiles = {tile for options in sets.values() for tiles in options for tile in tiles}
     kernels = {tile: Experts(tile, isinstance(tile, Gathering)) for tile in tiles}
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: kernel.compile(problem), kernels.values()))
+    compile_all(kernels.values(), problem)
     routers = {tile: kernel.router(problem) for tile, kernel in kernels.items()}
     keeper = timing.capture(torch.zeros(8, device=DEVICE).add_(1).clone)
 

@@ -21,10 +21,10 @@ def _fits_hopper(problem: MoeProblem) -> bool:
 
 def candidates(problem: MoeProblem, backend: str, m: int) -> list[Experts]:
     """Return the kernels that may serve up to `m` tokens, the likeliest first."""
-    sort = m > _MOST_UNSORTED_TOKENS or problem.top_k > Experts.MOST_UNSORTED_SLOTS
     if _fits_hopper(problem) and backend in ("auto", "timed", "hip"):
         portable = candidates(problem, "triton", m) if backend == "timed" else []
         return [hopper_experts.choose(problem, m), *portable]
+    sort = m > _MOST_UNSORTED_TOKENS or problem.top_k > Experts.MOST_UNSORTED_SLOTS
     # Counts vary around their mean, and a second tile would read an expert's weights again.
     tokens = min(max(2 * m * problem.top_k // problem.count, _LEAST_TILE), _LARGEST_TILE)
     # The shared tiles take x as it is.
@@ -42,7 +42,7 @@ def moe_plan(problem: MoeProblem, backend: str, experts: PreshuffledExperts) -> 
         return Plan([(1, MoeReference())], load)
     if _fits_hopper(problem) and backend in ("auto", "hip"):
         table = table_of(lambda m: candidates(problem, backend, m)[0])
-        compile_all(table, problem)
+        compile_all((kernel for _, kernel in table), problem)
         return Plan(table, load)
     options = {m: candidates(problem, backend, m) for m in TIMED_TOKENS}
     if not problem.up.target.is_gpu:  # Triton's interpreter

@@ -1,7 +1,7 @@
 """The compiled kernels of one layer shape on one device."""
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -42,10 +42,10 @@ def kernel_table(problem: Problem, backend: str) -> list[tuple[int, Kernel]]:
     return table_of(lambda m: choose(problem, backend, m))
 
 
-def compile_all(table: Sequence[tuple[int, Any]], problem: object) -> None:
-    """Build a table's kernels in parallel."""
+def compile_all(kernels: Iterable[Any], problem: object) -> None:
+    """Build the kernels in parallel, each once."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda kernel: kernel.compile(problem), {kernel for _, kernel in table}))
+        list(pool.map(lambda kernel: kernel.compile(problem), set(kernels)))
 
 
 C = TypeVar("C")
@@ -90,5 +90,5 @@ def linear_plan(problem: Problem, backend: str, weight: PreshuffledWeight) -> Pl
         table = tuned_table(problem, backend, with_moderate_scales(weight))
     else:
         table = kernel_table(problem, backend)
-    compile_all(table, problem)
+    compile_all((kernel for _, kernel in table), problem)
     return Plan(table, lambda kernel: bind(kernel, problem))

@@ -17,6 +17,7 @@ __all__ = ["Fusion", "apart", "expects_activation", "install"]
 
 # Shared experts and vision towers run outside the compiled graph, where pairs would cost a copy.
 _DECODER_MLP = re.compile(r"(?!.*(vis|audio)).*layers\.\d+\.(mlp|feed_forward)\.gate_up_proj")
+_FILES = tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
 
 
 class Fusion(CustomGraphPass):
@@ -30,7 +31,7 @@ class Fusion(CustomGraphPass):
 
     def uuid(self) -> bytes:
         """Return a key for the compile caches, which changes with this package."""
-        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+        return get_hash_for_files(_FILES)
 
 
 def install() -> bool:

@@ -62,9 +62,13 @@ struct Barrier {
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
-  DEVICE void arrive_at(u32 rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
-                 : "memory");
+  // A branch between two products would make the assembler wait for each.
+  DEVICE void arrive_at(u32 rank, bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(peer_address(this, rank)),
+        "r"(u32(wanted))
+        : "memory");
   }
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -215,6 +219,7 @@ template <int PENDING> DEVICE void wait_for_mma_batches() {
 // Keeps the compiler from moving a use of `value` across a wait, which it cannot see through.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 template <class T, int COUNT> DEVICE void pin(T (&values)[COUNT]) {
 #pragma unroll
   for (T& value : values) pin(value);

@@ -72,8 +72,16 @@ DEVICE u32 turn_left(u32 value, u32 bits) {
   return out;
 }
 
-// One 16-bit half of `pair` in both halves.
-DEVICE u32 splat(u32 pair, int half) { return __byte_perm(pair, 0, half ? 0x3232 : 0x1010); }
+// One 16-bit half of `pair` in both halves. In this form, arithmetic on pairs gets that for free.
+DEVICE u32 splat(u32 pair, int half) {
+  u32 out;
+  if (half) {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(out) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(out) : "r"(pair));
+  }
+  return out;
+}
 
 template <class T> DEVICE u32 fma2(u32 a, u32 b, u32 c) {
   u32 out;

@@ -9,7 +9,6 @@
 // fetch those once. That saves L2 traffic, and so power, which is the limit on long prompts.
 #include "wgmma_store.h"
 
-// Tiles come in bands of `band` token tiles, which stay in L2 while the weights stream past.
 struct Schedule : Work {
   u32 index, stride, token_tiles, feature_tiles;
   static constexpr bool WHOLE_WARP = false;
@@ -25,12 +24,10 @@ struct Schedule : Work {
   }
 
   DEVICE bool next_tile() {
-    const u32 band = p.band;
     if (index >= token_tiles * feature_tiles) return false;
-    const u32 first = index / (band * feature_tiles) * band, inside = index - first * feature_tiles;
-    const u32 width = min(band, token_tiles - first);
-    token = (first + inside % width) * TOKENS;
-    panel = (inside / width * SHARERS + rank % SHARERS) * PANELS;
+    const TilePlace tile = banded(index, p.band, token_tiles, feature_tiles);
+    token = tile.token_tile * TOKENS;
+    panel = (tile.feature_tile * SHARERS + rank % SHARERS) * PANELS;
     index += stride;
     return true;
   }
@@ -78,31 +75,37 @@ DEVICE void load_tokens(Memory& memory, const TokenSource& x, Schedule work) {
 }
 
 // Block u % splits owns unit u, and receives rank r's part of it in slot u - u % splits + r.
+// Sending is the slow part, so the owner's own part goes there by a plain store, and the thread
+// that stored it adds the others.
 DEVICE void gather_tile(Sums<COLUMNS>& sums, Memory& memory, const Work& work, Place place) {
   const Problem& p = work.p;
   const u32 splits = p.splits, first = place.warp * WARP_UNITS;
   u32 owner = first % splits;
+  const u32 first_owned = work.rank + (work.rank < owner ? splits : 0) - owner;
   meet_cluster();  // Every ring has drained, so `parts` is free.
 #pragma unroll
   for (int i = 0; i < WARP_UNITS; ++i, owner = owner + 1 == splits ? 0 : owner + 1) {
-    send(&memory.parts[first + i - owner + work.rank][place.lane],
-         &sums[i / (TOKENS / 8)][i % (TOKENS / 8) * 4], memory.gathered, owner);
+    float4* slot = &memory.parts[first + i - owner + work.rank][place.lane];
+    const float* part = &sums[i / (TOKENS / 8)][i % (TOKENS / 8) * 4];
+    if (owner == work.rank) {
+      *slot = {part[0], part[1], part[2], part[3]};
+    } else {
+      send(slot, part, memory.gathered, owner);
+    }
   }
   memory.gathered.wait(0);
 #pragma unroll 2
-  for (u32 unit = place.warp * splits + work.rank; unit < UNITS; unit += MATH_WARPS * splits) {
-    const Place source{unit / WARP_UNITS, place.lane};
-    const u32 panel = work.panel + source.panel(unit % WARP_UNITS / (TOKENS / 8));
-    const u32 pair = panel * PAIRS + source.pair();
+  for (u32 i = first_owned; i < WARP_UNITS; i += splits) {
+    const u32 pair = (work.panel + place.panel(i / (TOKENS / 8))) * PAIRS + place.pair();
     const Pair<float> bias = bias_of(p, pair);
     float total[4] = {};
 #pragma unroll
     for (int rank = 0; rank < MAX_SPLITS; ++rank) {
       if (rank >= splits) break;
-      const float4 part = memory.parts[unit - work.rank + rank][place.lane];
+      const float4 part = memory.parts[first + i - work.rank + rank][place.lane];
       total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
     }
-    store_unit(p, total, work.token + unit_token(unit % (TOKENS / 8), source), pair, bias);
+    store_unit(p, total, work.token + unit_token(i % (TOKENS / 8), place), pair, bias);
   }
 }
 
@@ -110,7 +113,7 @@ DEVICE void compute(Memory& memory, const TensorMap& y, Schedule work, Place pla
   const Problem& p = work.p;
   if (p.splits > 1 && threadIdx.x == 0) {
     const u32 owned_units = (UNITS - work.rank + p.splits - 1) / p.splits;
-    memory.gathered.arrive_expecting(owned_units * p.splits * sizeof(memory.parts[0]));
+    memory.gathered.arrive_expecting(owned_units * (p.splits - 1) * sizeof(memory.parts[0]));
   }
   for (Cursor at; work.next_tile();) {
     Sums<COLUMNS> sums = {};

@@ -35,10 +35,8 @@ struct FoldedScaler {
   DEVICE FoldedScaler() {}
 
   DEVICE explicit FoldedScaler(Pair<e8m0> scales) {
-    for (int row = 0; row < 2; ++row) {
-      const u32 exponents = __byte_perm(scales.bits, 0, row ? 0x4141 : 0x4040);
-      factors[row] = (exponents + PLACED_EXPONENT<Element> * 0x10001) << 7;
-    }
+    const u32 exponents = __byte_perm(scales.bits, 0, 0x4140) + PLACED_EXPONENT<Element> * 0x10001;
+    for (int row = 0; row < 2; ++row) factors[row] = splat(exponents << 7, row);
   }
 
   DEVICE Words operator()(Word word) const {
@@ -52,48 +50,71 @@ struct FoldedScaler {
 static_assert(same<Act, bf16> && !SCALE_SUMS);
 #endif
 
+// The same place in each stage of a ring. The compiler must not see how the first was found, or it
+// works that out again at every step.
+template <class T, class Stage = T> struct InStages {
+  u32 first;
+
+  DEVICE explicit InStages(T* in_first) : first(shared_address(in_first)) { pin(first); }
+
+  DEVICE T* operator[](u32 stage) const {
+    return static_cast<T*>(__cvta_shared_to_generic(first + stage * u32(sizeof(Stage))));
+  }
+};
+
+// Up to about 144 tokens, the instructions around the products are the limit, so each one counts.
 template <int WIDTH, class Ring, class Cursor>
 DEVICE void multiply_tile(Sums<WIDTH>& sums, Ring& memory, const Work& work, Cursor& at,
                           Place place) {
   // A batch that runs into the next step costs its registers in the whole kernel, so only the
   // widest instructions may leave one.
   constexpr bool DRAINS = SCALE_SUMS || WIDTH + 16 < COLUMNS;
-  const u32 piece = place.warp % 4 * TILE_PIECES + piece_at(place.lane);
-  u32 previous = 0;
+  const Weights& any = memory.weights[0];
+  const u32 piece = place.warp % 4 * TILE_PIECES + piece_at(place.lane), panel = place.panel(0);
+  const InStages<const Words, Weights> pieces(any.at(panel, 0) + piece);
+  const InStages<const ScaleCell, Weights> cells(&any.scales[panel][0][place.pair() / CELL_PAIRS]);
+#if ZEROS
+  const InStages<const u16, Weights> zeros(&any.zeros[panel][0][place.pair()]);
+#endif
+  const InStages<Barrier> filled(memory.filled), emptied(memory.emptied);
+  u64 tokens = operand_descriptor<128>(memory.x);
+  pin(tokens);
+  const u32 steps = work.end_step - work.first_step;
+  u32 previous = 0, left = steps;
   Sums<WIDTH> unscaled = {};
   pin(sums);
 #pragma unroll 1
-  for (u32 step = work.first_step; step < work.end_step;
-       ++step, previous = at.stage, at.advance()) {
-    const Weights& from = memory.weights[at.stage];
-    const u64 x = operand_descriptor<128>(&memory.x[at.stage]);
+  do {
+    const u64 x = tokens + u64(at.stage) * (sizeof(Tokens) / 16);
+    auto codes_of = [&](int own, int chunk) {
+      return read_codes(pieces[at.stage] + (any.at(own, chunk) - any.at(0, 0)));
+    };
+    auto scales_of = [&](int group) { return pair_in(cells[at.stage][group * PANEL_CELLS]); };
     Codes codes[CHUNKS][OWN_PANELS];
     Centered center[OWN_PANELS];
     Scaler<Scale> scale[OWN_PANELS];
 #if SMALL_SCALES
     FoldedScaler folded[OWN_PANELS];
 #endif
-    memory.filled[at.stage].wait(at.parity);
+    filled[at.stage]->wait(at.parity);
 #pragma unroll
     for (int first = 0; first < STEP_WORDS; first += BATCH) {
       Words fragments[BATCH][OWN_PANELS];
 #pragma unroll
       for (int i = 0; i < BATCH * OWN_PANELS; ++i) {
         const int word = first + i / OWN_PANELS, chunk = word / 4, own = i % OWN_PANELS;
-        const int panel = place.panel(own);
-        if (word == 0) codes[0][own] = read_codes(from.at(panel, 0) + piece);
-        if (word % 4 == 0 && chunk + 1 < CHUNKS)
-          codes[chunk + 1][own] = read_codes(from.at(panel, chunk + 1) + piece);
+        const int group = own * Weights::GROUPS + word / GROUP_WORDS;
+        if (word == 0) codes[0][own] = codes_of(own, 0);
+        if (word % 4 == 0 && chunk + 1 < CHUNKS) codes[chunk + 1][own] = codes_of(own, chunk + 1);
         Words& fragment = fragments[i / OWN_PANELS][own];
 #if SMALL_SCALES
-        if (word % GROUP_WORDS == 0)
-          folded[own] = FoldedScaler(from.scale_pair(panel, word / GROUP_WORDS, place.pair()));
+        if (word % GROUP_WORDS == 0) folded[own] = FoldedScaler(scales_of(group));
         fragment = folded[own](codes[chunk][own][word % 4]);
 #else
         if (word % GROUP_WORDS == 0) {
-          scale[own] = Scaler<Scale>(from.scale_pair(panel, word / GROUP_WORDS, place.pair()));
+          scale[own] = Scaler<Scale>(scales_of(group));
 #if ZEROS
-          center[own] = Centered(from.zeros[panel][word / GROUP_WORDS][place.pair()]);
+          center[own] = Centered(zeros[at.stage][group * PAIRS]);
 #endif
         }
         fragment = center[own](codes[chunk][own][word % 4]);
@@ -127,14 +148,14 @@ DEVICE void multiply_tile(Sums<WIDTH>& sums, Ring& memory, const Work& work, Cur
       } else {
         wait_for_mma_batches<OVERLAP>();
       }
-      if (!DRAINS && first == 0 && step != work.first_step)
-        release(memory.emptied[previous], place.lane);
+      if (!DRAINS && first == 0) release(*emptied[previous], place.lane, left != steps);
     }
-    if (DRAINS) release(memory.emptied[at.stage], place.lane);
-  }
+    if (DRAINS) release(*emptied[at.stage], place.lane);
+    previous = at.stage, at.advance();
+  } while (--left);
   if (!DRAINS) {
     wait_for_mma_batches<0>();
-    release(memory.emptied[previous], place.lane);
+    release(*emptied[previous], place.lane);
     pin(sums);
   }
 }

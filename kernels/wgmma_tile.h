@@ -36,6 +36,17 @@ struct Work {
   int token, panel;
 };
 
+struct TilePlace {
+  u32 token_tile, feature_tile;
+};
+
+// Tiles come in bands of `band` token tiles, which stay in L2 while the weights stream past.
+DEVICE TilePlace banded(u32 index, u32 band, u32 token_tiles, u32 feature_tiles) {
+  const u32 first = index / (band * feature_tiles) * band, inside = index - first * feature_tiles;
+  const u32 width = min(band, token_tiles - first);
+  return {first + inside % width, inside / width};
+}
+
 // Where a thread of the math warps stands.
 struct Place {
   u32 warp, lane;
@@ -51,7 +62,7 @@ struct Place {
 // of a cluster fetched; otherwise the matrix unit does, and one lane speaks for it.
 constexpr int RELEASES = LANES + (SHARERS - 1) * (TOKEN_ROWS ? LANES : 1);  // for each warp
 
-DEVICE void release(Barrier& emptied, u32 lane) {
-  emptied.arrive();
-  if (SHARERS > 1 && (TOKEN_ROWS || lane == 0)) emptied.arrive_at(cluster_rank() ^ 1);
+DEVICE void release(Barrier& emptied, u32 lane, bool wanted = true) {
+  if (wanted) emptied.arrive();
+  if (SHARERS > 1) emptied.arrive_at(cluster_rank() ^ 1, wanted && (TOKEN_ROWS || lane == 0));
 }

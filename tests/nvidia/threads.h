@@ -198,3 +198,4 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __cvta_generic_to_shared(const void* pointer) {
   return static_cast<const unsigned char*>(pointer) - shared;
 }
+inline void* __cvta_shared_to_generic(unsigned address) { return shared + address; }

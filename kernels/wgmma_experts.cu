@@ -6,30 +6,40 @@
 //
 //     span 0, 140 tokens  | tile 0 | tile 1 | tile 2 |    144 columns
 //     span 1, 9 tokens    | tile 3 | tile 4 | tile 5 |     32 columns
+//
+// In a BAND of spans, tiles go down the spans first, so that an expert's spans share its weights in
+// L2. SHARERS are as in wgmma.cu, and need PLACED tokens.
 #include "spans.h"
-#include "wgmma_gather.h"
 #include "wgmma_store.h"
+#if !PLACED
+#include "wgmma_gather.h"
+#endif
 
 // Makes each tile a problem of its own: one expert, and the rows up to the span's end.
 struct Schedule : Work {
   Problem all;
   const Span* spans;
-  u32 span_count, index, feature_tiles;
+  u32 span_count, index, feature_tiles, span;
   int ahead;
   static constexpr bool WHOLE_WARP = true;
 
   DEVICE Schedule(const Problem& all, const Span* spans, u32 span_count)
-      : all(all), spans(spans), span_count(span_count), index(blockIdx.x) {
-    p = all, rank = first_step = 0, end_step = u32(p.chunks) / CHUNKS;
-    feature_tiles = ceil_div(p.n, PANELS * PANEL_ROWS);
+      : all(all), spans(spans), span_count(span_count), index(blockIdx.x / SHARERS) {
+    p = all, rank = blockIdx.x % SHARERS, first_step = 0, end_step = u32(p.chunks) / CHUNKS;
+    feature_tiles = ceil_div(p.n, SHARERS * PANELS * PANEL_ROWS);
     look_ahead();
+  }
+
+  DEVICE TilePlace tile() const {
+    if (BAND == 1) return {index / feature_tiles, index % feature_tiles};
+    return banded(index, BAND, span_count, feature_tiles);
   }
 
   // Each lane holds one field of the next span. Were the value uniform, the warp would wait here.
   DEVICE void look_ahead() {
-    const int* fields = &spans[index / feature_tiles].expert;
-    ahead =
-        index < span_count * feature_tiles ? load_from_l2(fields + threadIdx.x % LANES % 3) : -1;
+    ahead = index < span_count * feature_tiles
+                ? load_from_l2(&spans[tile().token_tile].expert + threadIdx.x % LANES % 3)
+                : -1;
   }
 
   DEVICE bool next_tile() {
@@ -42,8 +52,8 @@ struct Schedule : Work {
                  all.weights.scales + groups * PANEL_CELLS, all.weights.zeros + groups * PAIRS};
     p.bias = all.bias ? all.bias + panels * PAIRS : nullptr;
     token = next.first, p.m = next.first + next.count;
-    panel = index % feature_tiles * PANELS;
-    index += gridDim.x;
+    span = tile().token_tile, panel = (tile().feature_tile * SHARERS + rank) * PANELS;
+    index += gridDim.x / SHARERS;
     look_ahead();
     return true;
   }
@@ -54,6 +64,25 @@ struct Schedule : Work {
   }
 };
 
+#if PLACED
+// The quantizer has given each span TOKENS rows of its own, which the copy engine can fetch.
+constexpr int GATHERERS = 1;
+
+DEVICE void load_tokens(Memory& memory, const Matrix<Pair<float>>& x, Schedule work) {
+  wait_for_inputs();
+  let_next_kernel_start();
+  for (Cursor at; work.next_tile();) {
+    const u32 first = work.span * TOKENS, end = first + work.p.m - work.token;
+#pragma unroll 1
+    for (u32 step = 0; step < work.end_step; ++step, at.advance()) {
+      memory.emptied[at.stage].wait(at.parity ^ 1);
+      if (!elected()) continue;
+      memory.x[at.stage].fetch<SHARERS>(x, first, end, work.p.chunks, step, work.rank, false,
+                                        memory.filled[at.stage]);
+    }
+  }
+}
+#else
 DEVICE void gather_tokens(Memory& memory, const TokenSource& x, const int* order, Schedule work) {
   wait_for_inputs();
   let_next_kernel_start();
@@ -69,6 +98,7 @@ DEVICE void gather_tokens(Memory& memory, const TokenSource& x, const int* order
   close_copy_batch();
   wait_for_copy_batches<0>();
 }
+#endif
 
 template <int WIDTH>
 DEVICE void weigh(Sums<WIDTH>& sums, const int* order, const float* weights, const Work& work,
@@ -105,6 +135,7 @@ DEVICE void compute(Memory& memory, const TensorMap& y, const int* order, const 
 #undef COMPUTE
   }
   if (STAGED) wait_until_boxes_are_read();
+  if (SHARERS > 1) meet_cluster();  // A peer may still arrive on this block's barriers.
 }
 
 KERNEL(THREADS, BLOCKS)
@@ -116,14 +147,19 @@ wgmma_experts(const __grid_constant__ TensorMap y_map, const Words* x, const flo
   const Place place{u32(warp_index()), threadIdx.x % LANES};
   Memory& memory = prepare_ring(GATHERERS);
   if (GATED) wait_for_inputs();  // See spans.h. No sum is stored before its tokens' loaders wait.
+  if (BAND > 1) span_count = load_from_l2(&spans[span_count].first);  // those in use
   const Schedule work(all, spans, span_count);
 
   if (place.warp >= MATH_WARPS) {
     if constexpr (LARGE) give_registers<LOADER_REGISTERS>();
     if (place.warp == MATH_WARPS) {
       load_weights<FP8 && TOKENS <= 64>(memory, work);
-    } else if (place.warp <= MATH_WARPS + GATHERERS / LANES) {
+    } else if (place.warp <= MATH_WARPS + ceil_div(GATHERERS, LANES)) {
+#if PLACED
+      load_tokens(memory, {x, reinterpret_cast<const Pair<float>*>(x_scales)}, work);
+#else
       gather_tokens(memory, {x, x_scales, 2u * x_stride, u32(ceil_div(k, 8))}, order, work);
+#endif
     }
   } else {
     if constexpr (LARGE) take_registers<MATH_REGISTERS>();

@@ -90,6 +90,17 @@ def test_each_hopper_kernel_is_right_and_repeats_under_load(fp8):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("make", [random_weight, random_fp8])
+def test_wide_experts_with_many_spans_are_right(make):
+    block = Block.random(functools.partial(make, device="cuda"), 3, 5120, 2560)
+    x = on_fp8_grid(torch.randn(1300, 5120, device="cuda").to(BF16))
+    (ids, weights), fp8 = random_routes(1300, 3, 2, "cuda"), make is random_fp8
+    activations = ActivationFormat((1, 128)) if fp8 else None
+    y = vllm_ckq.moe(x, block.preshuffled(), ids, weights, activations=activations)
+    block.assert_right(y, x, ids, weights, fp8=fp8)
+
+
+@pytest.mark.gpu
 def test_the_last_experts_offsets_pass_2_to_the_31():
     block = Block.random(functools.partial(random_fp8, device="cuda"), 1, 4096, 1024)
 

@@ -11,11 +11,10 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from tests.nvidia.translate import library
-from vllm_ckq.backends.hip import compiler, gathering, wgmma
+from vllm_ckq.backends.hip import compiler, wgmma
 from vllm_ckq.backends.hip.driver import Function
 from vllm_ckq.backends.triton import compiler as triton_compiler
 from vllm_ckq.backends.triton import overlap
-from vllm_ckq.ops import bind
 from vllm_ckq.target import Target
 
 PROCESSORS = 3
@@ -50,16 +49,14 @@ def _launch(function, clusters, cluster_blocks, *values):
         raise Fault(cause.decode())
 
 
-def _quantizer(problem, form):
-    """Triton's interpreter rounds to fp8 wrongly."""
-    return bind.quantizer(problem, form, plain_torch=True)
-
-
 def _converted(values, source, target, rounding, convert=interpreter._convert_float):
-    """Triton's interpreter truncates to bf16, where a GPU rounds to nearest."""
-    if (source, target) != (tl.float32, tl.bfloat16):
-        return convert(values, source, target, rounding)
-    return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+    """Triton's interpreter rounds wrongly to bf16 and to fp8. A GPU takes the nearest."""
+    if (source, target) == (tl.float32, tl.bfloat16):
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+    if (source, target) == (tl.float32, tl.float8e4nv):
+        saturated = torch.tensor(values).clamp(-448, 448)
+        return saturated.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+    return convert(values, source, target, rounding)
 
 
 @contextlib.contextmanager
@@ -75,7 +72,5 @@ def emulated_hopper():
         mock.patch.object(triton_compiler, "_compile", lambda kernel, *rest, **options: kernel),
         mock.patch.object(interpreter, "_convert_float", _converted),
         mock.patch.multiple(overlap, **in_order),
-        mock.patch.object(bind, "load_quantizer", _quantizer),
-        mock.patch.object(gathering, "load_quantizer", _quantizer),
     ):
         yield

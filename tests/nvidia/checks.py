@@ -73,6 +73,11 @@ def run_block(kernel, block, x, routes, glu, weight_on_input=False, group=None):
     return y
 
 
+def without_cluster(kernel):
+    tile = dataclasses.replace(kernel.tile.tile, sharers=1)
+    return dataclasses.replace(kernel, tile=dataclasses.replace(kernel.tile, tile=tile))
+
+
 def check_linear(kernel, m, dtype=BF16, make=INT4):
     weight = make(264, 384)
     x, bias = on_fp8_grid(torch.randn(m, 384).to(dtype)), torch.randn(264).to(dtype)
@@ -122,6 +127,7 @@ def test_4_bit_weights_by_fp8_tokens(kernel, make):
         (DECODE, 7, INT4),
         (Wgmma(16, 1, 1, 2, 3), 9, INT4),
         (STAGED, 100, random_mx),
+        (Wgmma(72, 2, 1, 2, 1), 75, MXFP8),
         (Fp8Wgmma(64, 2, 1, 4, 1), 70, functools.partial(random_fp8, block=(8, 128))),
         (Fp8Wgmma(128, 2, 1, 2, 1, panels=3), 137, functools.partial(random_fp8, block=(32, 128))),
     ],
@@ -220,6 +226,8 @@ def test_spans_cover_each_experts_slots_in_equal_parts(counts, unrouted, sizes):
     assert torch.equal(places[order], torch.arange(len(order)).int())
     assert (places[ids < 0] == -1).all()
     assert (spans[used:, 0] == -1).all()
+    assert (spans[used:, 2] <= 0).all()
+    assert spans._base[len(spans), 1] == used
     experts, firsts, lengths = spans[:used].T.long()
     assert torch.equal(firsts, lengths.cumsum(0) - lengths)
     assert torch.equal(ids[order].long(), experts.repeat_interleave(lengths))
@@ -249,5 +257,5 @@ def test_each_kernel_for_experts_with_fp8_activations(turn, kernel):
     x, weights = on_fp8_grid(torch.randn(len(ids), 256).to(BF16)), 0.1 + torch.rand(ids.shape)
     options = {"glu": Glu(), "weight_on_input": turn % 2 == 1}
     routes = Routes(ids, weights, None)
-    y = run_block(kernel, block, x, routes, group=group, **options)
+    y = run_block(without_cluster(kernel), block, x, routes, group=group, **options)
     block.assert_right(y, x, ids, weights, fp8=True, **options)

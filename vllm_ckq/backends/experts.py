@@ -146,12 +146,12 @@ class Experts:
             between: Between | None = None,
         ) -> None:
             slots = router.sort(routes) if router else None
-            rows = x.new_empty(routes.ids.numel(), problem.down.n) if router else y
             if problem.fused:
                 h = x.new_empty(routes.ids.numel(), problem.up.n // 2)
                 up(x, routes, slots, experts.gate_up, experts.gate_up_bias, h)
             else:
                 h = first_half(problem, up, x, routes, slots, experts, between)
+            rows = x.new_empty(routes.ids.numel(), problem.down.n) if router else y
             down(h, routes, slots, experts.down, experts.down_bias, rows)
             if router and slots:
                 router.sum(routes, slots.places, rows, y)

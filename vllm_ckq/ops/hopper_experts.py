@@ -54,7 +54,8 @@ _FP8_BY_MEAN = {
     math.inf: (
         Gathering(Fp8Wgmma(128, 2, 2, 2, 1, panels=4)),
         Gathering(Fp8Wgmma(128, 2, 1, 2, 1, panels=3)),
-        Gathering(Fp8Wgmma(128, 2, 1, 2, 1, panels=2)),
+        Gathering(Fp8Wgmma(128, 2, 1, 2, 1, sharers=2, panels=3), placed=True),
+        Gathering(Fp8Wgmma(128, 2, 1, 2, 1, sharers=2, panels=2), placed=True),
     ),
 }
 # With a scale for each feature in each group, tiles of token rows lack the registers.
@@ -112,19 +113,26 @@ def terms(tile: Decode | Gathering, problem: MoeProblem, up: bool, m: int) -> tu
         rows, ways = (slots, tile.warps) if up else (m, max(1, tile.warps // problem.top_k))
     else:
         shape, rows, ways = tile.tile, round(_spans(problem, m, tile.tokens)), 1
-    feature_tiles, step = -(-one.n // shape.features), one.step_chunks(shape.chunks)
+    sharers, step = shape.sharers if isinstance(shape, Wgmma) else 1, one.step_chunks(shape.chunks)
+    feature_tiles = -(-one.n // (shape.features * sharers)) * sharers
     share = rows * feature_tiles / one.target.processors
     load = math.ceil(share)  # tiles on the busiest multiprocessor
     waves, steps = -(-load // shape.blocks), -(-one.chunks // (step * ways))
     chain, slot_tiles = steps * step, slots * feature_tiles / 1e3
     megabytes = _used_experts(problem, m) * one.n * one.k / 2e6
     by_tile = load, load * chain, waves * chain, waves * steps, share * chain
-    return 1, *by_tile, megabytes, slot_tiles * one.chunks, slots * one.n / 1e6, slots / 1e3
+    by_slot = slot_tiles * one.chunks, slots * one.n / 1e6, slots / 1e3
+    common = 1, *by_tile, megabytes, *by_slot
+    if isinstance(tile, Gathering) and tile.takes_fp8:
+        quantized_rows = slots if tile.placed or not up else m
+        return *common, quantized_rows * one.k / 1e6
+    return common
 
 
 def weights_key(tile: Decode | Gathering, up: bool) -> tuple[str, str]:
     """Return where the tile's weights stand in the file."""
-    return "up" if up else "down", repr(tile.tile if isinstance(tile, Gathering) else tile)
+    label = f"{tile.tile}{' placed' * tile.placed}" if isinstance(tile, Gathering) else repr(tile)
+    return "up" if up else "down", label
 
 
 def model_name(problem: MoeProblem) -> str:

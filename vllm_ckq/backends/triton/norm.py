@@ -104,7 +104,7 @@ def load_norm(
         x: Tensor, residual: Tensor, gain: Tensor, detail: Tensor | None
     ) -> tuple[Tensor | Preshuffled, Tensor]:
         total = x.new_empty(x.shape)
-        y = empty_tokens(x, k, form) if form else x.new_empty(x.shape)
+        y = empty_tokens(x, len(x), k, form) if form else x.new_empty(x.shape)
         values, scales = (y, y) if isinstance(y, Tensor) else (y.words.view(torch.uint8), y.scales)
         outputs = total, values, scales if detail is None else detail, scales
         strides = x.stride(0), residual.stride(0)

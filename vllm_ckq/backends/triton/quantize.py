@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vllm_ckq.backends import reference
 from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem
+from vllm_ckq.backends.moe import Sorted
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
 from vllm_ckq.backends.triton.overlap import start_next_then_wait
 from vllm_ckq.layouts import CHUNK_K, PANEL_ROWS, WHOLE_ROW, Preshuffled
@@ -128,6 +129,46 @@ def quantize(
     )
 
 
+@triton.jit
+def quantize_slots(
+    x: tl.tensor,
+    order: tl.tensor,
+    runs: tl.tensor,
+    words: tl.tensor,
+    scales: tl.tensor,
+    x_stride: tl.tensor,
+    k: tl.tensor,
+    TOKENS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    STATIC: tl.constexpr,
+    E5M2: tl.constexpr,
+    FNUZ: tl.constexpr,
+    SM: tl.constexpr,
+) -> None:
+    """Give TOKENS rows to each of `runs`, the spans of routing.py. Spare rows stay unwritten.
+
+    x has a row for each token, or with a TOP_K of 0, for each place of the sorted slots.
+    """
+    SPAN: tl.constexpr = STEP if GROUP <= STEP else GROUP
+    spans = (k - 1) // SPAN + 1
+    tile, start = tl.program_id(0) // spans, tl.program_id(0) % spans * SPAN
+    run, row = runs + 3 * (tile * ROWS // TOKENS), tile * ROWS % TOKENS
+    start_next_then_wait(SM >= 90)
+    first, count = tl.load(run + 1), tl.load(run + 2)
+    if row < count:
+        token = first + tl.minimum(row + tl.arange(0, ROWS), count - 1)
+        if TOP_K:
+            token = tl.load(order + token) // TOP_K
+        rows = x + token.to(tl.int64)[:, None] * x_stride
+        values = _load(rows, start, tl.minimum(start + SPAN, k), STEP)
+        write_span(
+            values, rows, tile, start, k, scales, words, scales, GROUP, STATIC, E5M2, FNUZ, SM
+        )
+
+
 class _Tile(NamedTuple):
     rows: int
     step: int
@@ -160,9 +201,8 @@ def compile_quantizer(problem: Problem, form: Fp8Tokens) -> dict[_Tile, Any]:
     }
 
 
-def empty_tokens(x: Tensor, k: int, form: Fp8Tokens) -> Preshuffled:
-    """Return room for the first `k` columns of x, quantized."""
-    m = x.shape[0]
+def empty_tokens(x: Tensor, m: int, k: int, form: Fp8Tokens) -> Preshuffled:
+    """Return room for `m` quantized rows of `k` columns, on the device of x."""
     panels, chunks, groups = -(-m // PANEL_ROWS), -(-k // CHUNK_K), -(-k // form.group)
     words = x.new_empty(panels, chunks, PANEL_ROWS * CHUNK_K, dtype=form.element)
     scales = x.new_empty(panels, groups, PANEL_ROWS, dtype=torch.float32)
@@ -181,11 +221,32 @@ def load_quantizer(problem: Problem, form: Fp8Tokens) -> Quantize:
     def launch(x: Tensor, static_scale: Tensor | None) -> Preshuffled:
         m, k = x.shape
         kernel, tile, constants = versions[m * k > _FEW_ELEMENTS]
-        tokens = empty_tokens(x, problem.k, form)
+        tokens = empty_tokens(x, m, problem.k, form)
         words, scales = tokens.words.view(torch.uint8), tokens.scales
         tensors = (x, scales if static_scale is None else static_scale, words, scales)
         programs = -(-m // tile.rows) * -(-k // max(tile.step, longest))
         kernel[programs, 1, 1](*tensors, x.stride(0), m, k, *constants)
         return tokens
+
+    return launch
+
+
+def load_slot_quantizer(
+    problem: Problem, form: Fp8Tokens, tokens: int, top_k: int
+) -> Callable[[Tensor, Sorted], Preshuffled]:
+    """Put `quantize_slots` on the current device, for spans of at most `tokens`."""
+    tile, early = _tiles(form, problem.k)[1], problem.target.sm >= 90
+    constants = tokens, top_k, *_constants(problem, form, tile)
+    types = (POINTERS[problem.dtype], "*i32", "*i32", "*u8", "*fp32", "i64", "i32")
+    signature = types, (16, 4, 4, 16, 16, ALIGNMENT, ALIGNMENT), constants
+    kernel = on_device(build(quantize_slots, problem, *signature, tile.warps, 1, False, early))
+
+    def launch(x: Tensor, slots: Sorted) -> Preshuffled:
+        m, k = len(slots.spans) * tokens, x.shape[1]
+        out = empty_tokens(x, m, problem.k, form)
+        tensors = x, slots.order, slots.spans, out.words.view(torch.uint8), out.scales
+        programs = m // tile.rows * -(-k // max(tile.step, form.group))
+        kernel[programs, 1, 1](*tensors, x.stride(0), k, *constants)
+        return out
 
     return launch

@@ -2,7 +2,8 @@
 
 `order` lists the slots expert by expert, in a way that never varies, and `places` is its inverse,
 with -1 for a slot that has no expert. A span (expert, first place, count) is one tile's tokens. An
-expert's spans have about equal sizes. Spare spans come last, and have the expert -1.
+expert's spans have about equal sizes. Spare spans come last, with the expert -1 and no positive
+count. One more row lies behind them in memory, whose first place is the number of spans in use.
 """
 
 from typing import Any
@@ -104,6 +105,7 @@ def sort_slots(
     used = tl.cdiv(size, TOKENS)
     share = tl.cdiv(size, tl.maximum(used, 1) * GRAIN) * GRAIN
     owned = tl.where(own == COUNT - 1, span_count - first_span, used)
+    tl.store(spans + 3 * span_count + 1, first_span + used, own == COUNT - 1)
     for start in range(0, owned, BINS):
         index = start + bins
         span = spans + 3 * (first_span + index)
@@ -172,14 +174,14 @@ class Router:
         """Group the slots."""
         ids, slots = routes.ids, routes.ids.numel()
         span_count = min(slots, slots // self._tokens + self._count)
-        out = Sorted(ids.new_empty(slots), ids.new_empty(slots), ids.new_empty(span_count, 3))
+        out = ids.new_empty(slots), ids.new_empty(slots), ids.new_empty(span_count + 1, 3)
         tallies = ids.new_empty(_PARTS, self._bins) if self._tally else ids
         inputs = ids, routes.expert_map if routes.map_size else ids, tallies
         for kernel, constants in self._tally:
             kernel[_PARTS, 1, 1](*inputs, routes.map_size, slots, *constants)
         kernel, constants = self._sort
         kernel[self._count, 1, 1](*inputs, *out, routes.map_size, slots, span_count, *constants)
-        return out
+        return Sorted(*out[:2], out[2][:span_count])
 
     def sum(self, routes: Routes, places: Tensor, rows: Tensor, y: Tensor) -> None:
         """Fill y with the weighted sums of each token's rows."""

@@ -24,7 +24,7 @@ from vllm_ckq.ops.product import token_form
 from vllm_ckq.ops.trial import on_fp8_grid
 from vllm_ckq.synthetic import MODELS, AnyFormat, Format, Fp8Format, MxFormat
 
-_SHAPES, _MOST_WEIGHTS = 44, 2**28
+_SHAPES, _SMALL_SHAPES, _MOST_WEIGHTS = 44, 20, 2**28
 _FEW_RANGES = (1, 2), (3, 4), (5, 8), (9, 16), (17, 32), (33, 64), (65, 128), (129, 256)
 _BURST_RANGES = *_FEW_RANGES, (129, 512), (257, 1024), (513, hopper.SUSTAINED_TOKENS)
 SUSTAINED_SHAPES, SUSTAINED_TOKENS = [*MODELS["Qwen3-8B"].linears(), (1536, 4096)], (2500, 4096)
@@ -94,8 +94,9 @@ def burst_cases() -> list[tuple[int, int, tuple[int, ...]]]:
     """Draw N, K and token counts. No model's shapes are among them, but by chance."""
     draw, cases = random.Random(0), list[tuple[int, int, tuple[int, ...]]]()
     between = functools.partial(fitting.between, draw)
-    while len(cases) < _SHAPES:
-        n, k = 128 * between(8, 448), 256 * between(2, 112)
+    while len(cases) < _SHAPES + _SMALL_SHAPES:
+        small = len(cases) >= _SHAPES  # Few tiles make the choice count most.
+        n, k = 128 * between(8, 48 if small else 448), 256 * between(2, 32 if small else 112)
         if n * k <= _MOST_WEIGHTS:
             cases.append((n, k, tuple(between(*limits) for limits in _BURST_RANGES)))
     return cases

@@ -21,6 +21,7 @@ SUSTAINED_TOKENS = 2048
 
 _LONGEST_FOR_FEW_WARPS = 2048  # Beyond this K, four warps keep too few bytes in flight.
 _LONGEST_CROWDED = 2048  # Up to this K, a split would cost more than idle processors do.
+_NARROWEST_IN_ONE_WAVE = 48  # Narrow tiles are slow, but may use processors that would idle.
 _MOST_UNSHARED = 192  # Above this, sharing fp8 tokens saves power, which no burst shows.
 _MOST_UNEXPANDED_TOKENS = 512  # Above this, the fp8 unit repays a copy of a 4-bit weight.
 
@@ -89,7 +90,10 @@ def options(problem: Problem, m: int) -> Iterator[HopperKernel]:
     narrowest = 128 if m > SUSTAINED_TOKENS else max(17, min(m / 4, 96)) if m > 16 else 16
     widest = max(16, 1.5 * m if problem.four_bits else 2 * m - 1, 32 * (m > 16))
     for kernel in () if m <= 4 and decoders else kernels:
-        if isinstance(kernel, Decode) or not narrowest <= kernel.tokens <= widest:
+        if isinstance(kernel, Decode) or kernel.tokens > widest:
+            continue
+        one_wave = _tiles(kernel, problem, m) <= problem.target.processors * kernel.blocks
+        if kernel.tokens < (min(narrowest, _NARROWEST_IN_ONE_WAVE) if one_wave else narrowest):
             continue
         unshared = kernel.token_rows and kernel.sharers == 1
         if (m > SUSTAINED_TOKENS and kernel.tokens % 64) or (m > _MOST_UNSHARED and unshared):

@@ -18,10 +18,11 @@ class ActivationFormat:
             one scale per token. The scale is the block's largest magnitude over the dtype's.
         dtype: e4m3 or e5m2.
         scale: one positive fp32 value on the input's device, for static quantization per tensor.
-            Larger inputs saturate. It is read when kernels run, so it may be updated in place.
+            Larger inputs saturate. Only kernels read it, so it may be updated in place, and its
+            value is not checked.
 
     Raises:
-        ValueError: for any other block, dtype or scale.
+        ValueError: for any other block or dtype, or a scale of another dtype or size.
     """
 
     block: tuple[int, int] | None = None

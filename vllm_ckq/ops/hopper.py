@@ -30,7 +30,7 @@ _USABLE_SHARE = {1: 1.0, 2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 
 
 def _tiles(kernel: Wgmma, problem: Problem, m: int) -> int:
-    feature_tiles = -(-problem.n // (kernel.features * kernel.sharers)) * kernel.sharers
+    feature_tiles = kernel.clusters_across(problem.n) * kernel.sharers
     return feature_tiles * -(-m // kernel.tokens)
 
 

@@ -111,10 +111,11 @@ def terms(tile: Decode | Gathering, problem: MoeProblem, up: bool, m: int) -> tu
     if isinstance(tile, Decode):
         shape: Decode | Wgmma = tile
         rows, ways = (slots, tile.warps) if up else (m, max(1, tile.warps // problem.top_k))
+        feature_tiles = -(-one.n // tile.features)
     else:
         shape, rows, ways = tile.tile, round(_spans(problem, m, tile.tokens)), 1
-    sharers, step = shape.sharers if isinstance(shape, Wgmma) else 1, one.step_chunks(shape.chunks)
-    feature_tiles = -(-one.n // (shape.features * sharers)) * sharers
+        feature_tiles = tile.tile.clusters_across(one.n) * tile.tile.sharers
+    step = one.step_chunks(shape.chunks)
     share = rows * feature_tiles / one.target.processors
     load = math.ceil(share)  # tiles on the busiest multiprocessor
     waves, steps = -(-load // shape.blocks), -(-one.chunks // (step * ways))

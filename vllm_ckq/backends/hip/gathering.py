@@ -90,8 +90,8 @@ class Gathering:
         tile, one = self.tile, problem.one(up)
         block = tile.warps(self._loaders), tile.shared_bytes
         function = Function("wgmma_experts", binary, one.target, _ARGUMENTS, *block)
-        feature_tiles = -(-one.n // (tile.features * tile.sharers))
-        resident = one.target.processors * tile.blocks // tile.sharers
+        feature_tiles = tile.clusters_across(one.n)
+        resident = tile.resident_clusters(one.target.processors)
         quantize = self._quantizer(problem, up)
         box = 1, tile.stored_rows, PANEL_ROWS // 2 if up else PANEL_ROWS
 

@@ -116,6 +116,14 @@ class Wgmma:
         """Tokens that leave shared memory in one copy."""
         return TILE_ROWS if self.token_rows else self.tokens
 
+    def clusters_across(self, n: int) -> int:
+        """Return how many clusters of `sharers` blocks cover `n` features."""
+        return -(-n // (self.features * self.sharers))
+
+    def resident_clusters(self, processors: int) -> int:
+        """Return how many such clusters run at once."""
+        return processors * self.blocks // self.sharers
+
     def warps(self, loaders: int) -> int:
         """Return a block's warps. Many sums need the registers of a whole warpgroup of loaders."""
         held = self.columns * (self.own_panels + self.takes_fp8) * self.warpgroups
@@ -191,8 +199,8 @@ class Wgmma:
         arguments = self._x_arguments | _ARGUMENTS
         block = self.warps(_LOADERS), self.shared_bytes
         function = Function("wgmma", binary, target, arguments, *block)
-        feature_tiles = -(-problem.n // (self.features * self.sharers))
-        resident = target.processors * self.blocks // self.sharers
+        feature_tiles = self.clusters_across(problem.n)
+        resident = self.resident_clusters(target.processors)
         band = max(1, self._band_tokens(problem) // self.tokens)
         splits = min(self.splits, problem.chunks // problem.step_chunks(self.chunks))
         results = PANEL_ROWS // 2 if problem.glu else PANEL_ROWS

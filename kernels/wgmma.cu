@@ -66,11 +66,9 @@ DEVICE void load_tokens(Memory& memory, const TokenSource& x, Schedule work) {
   let_next_kernel_start();
   Cursor at;
   do {
-#pragma unroll 1
-    for (u32 step = work.first_step; step < work.end_step; ++step, at.advance()) {
-      memory.emptied[at.stage].wait(at.parity ^ 1);
-      fetch(memory.x[at.stage], x, work, step, memory.filled[at.stage]);
-    }
+    each_step(memory, work, at, [&](u32 stage, u32 step) {
+      fetch(memory.x[stage], x, work, step, memory.filled[stage]);
+    });
   } while (work.next_tile());
 }
 

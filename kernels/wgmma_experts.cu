@@ -73,13 +73,11 @@ DEVICE void load_tokens(Memory& memory, const Matrix<Pair<float>>& x, Schedule w
   let_next_kernel_start();
   for (Cursor at; work.next_tile();) {
     const u32 first = work.span * TOKENS, end = first + work.p.m - work.token;
-#pragma unroll 1
-    for (u32 step = 0; step < work.end_step; ++step, at.advance()) {
-      memory.emptied[at.stage].wait(at.parity ^ 1);
-      if (!elected()) continue;
-      memory.x[at.stage].fetch<SHARERS>(x, first, end, work.p.chunks, step, work.rank, false,
-                                        memory.filled[at.stage]);
-    }
+    each_step(memory, work, at, [&](u32 stage, u32 step) {
+      if (!elected()) return;
+      memory.x[stage].fetch<SHARERS>(x, first, end, work.p.chunks, step, work.rank, false,
+                                     memory.filled[stage]);
+    });
   }
 }
 #else
@@ -88,12 +86,10 @@ DEVICE void gather_tokens(Memory& memory, const TokenSource& x, const int* order
   let_next_kernel_start();
   for (Cursor at; work.next_tile();) {
     const Gather gather(work, order, thread_index() - (MATH_WARPS + 1) * LANES);
-#pragma unroll 1
-    for (u32 step = 0; step < work.end_step; ++step, at.advance()) {
-      memory.emptied[at.stage].wait(at.parity ^ 1);
-      gather.fetch(memory.x[at.stage], x, work.p.chunks, step);
-      memory.filled[at.stage].arrive_after_copies();
-    }
+    each_step(memory, work, at, [&](u32 stage, u32 step) {
+      gather.fetch(memory.x[stage], x, work.p.chunks, step);
+      memory.filled[stage].arrive_after_copies();
+    });
   }
   close_copy_batch();
   wait_for_copy_batches<0>();

@@ -69,16 +69,24 @@ DEVICE Memory& prepare_ring(int token_loaders) {
   return memory;
 }
 
+// Every loader's loop over a tile: `fill(stage, step)` runs once the math warps have freed the stage.
+template <class Fill>
+DEVICE void each_step(Memory& memory, const Work& work, Cursor& at, Fill fill) {
+#pragma unroll 1
+  for (u32 step = work.first_step; step < work.end_step; ++step, at.advance()) {
+    memory.emptied[at.stage].wait(at.parity ^ 1);
+    fill(at.stage, step);
+  }
+}
+
 template <bool PASSES_ONCE, class Schedule>
 DEVICE void load_weights(Memory& memory, Schedule work) {
   const Problem& p = work.p;
   for (Cursor at; work.next_tile();) {
-#pragma unroll 1
-    for (u32 step = work.first_step; step < work.end_step; ++step, at.advance()) {
-      memory.emptied[at.stage].wait(at.parity ^ 1);
-      if (Schedule::WHOLE_WARP && !elected()) continue;
-      memory.weights[at.stage].fetch<1>(p.weights, work.panel * PANEL_ROWS, p.n, p.chunks, step, 0,
-                                        PASSES_ONCE, memory.filled[at.stage]);
-    }
+    each_step(memory, work, at, [&](u32 stage, u32 step) {
+      if (Schedule::WHOLE_WARP && !elected()) return;
+      memory.weights[stage].fetch<1>(p.weights, work.panel * PANEL_ROWS, p.n, p.chunks, step, 0,
+                                     PASSES_ONCE, memory.filled[stage]);
+    });
   }
 }

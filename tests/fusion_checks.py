@@ -188,6 +188,30 @@ def check_only_a_decoders_own_mlp_is_paired():
         assert _mlp(prefix)[0][0].quant_method.paired == paired, prefix
 
 
+def check_vllms_cache_key_says_whether_the_pass_runs():
+    """A cached graph for paired weights is wrong on others."""
+    from torch._inductor import config as inductor
+    from vllm.config import CompilationMode, get_current_vllm_config
+    from vllm.config.utils import hash_config
+
+    from vllm_ckq.plugin import fusion
+
+    config = get_current_vllm_config()
+    compiling = {"mode": CompilationMode.VLLM_COMPILE, "backend": "inductor"}
+
+    def key_beside(other_pass):
+        with (
+            inductor.patch(post_grad_custom_pre_pass=other_pass),
+            mock.patch.dict(vars(config.compilation_config), compiling),
+            mock.patch.dict(config.additional_config),
+            mock.patch.object(fusion, "serves_neighbours", return_value=True),
+        ):
+            assert fusion.install() == (other_pass is None)
+            return hash_config(config)
+
+    assert key_beside(None) == key_beside(None) != key_beside(lambda graph: None)
+
+
 def check_the_routers_layers_act_only_where_ckq_serves_neighbours():
     from vllm.model_executor.layers.fused_moe import GateLinear
     from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter

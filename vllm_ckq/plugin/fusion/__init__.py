@@ -47,8 +47,10 @@ def install() -> bool:
     if not serves_neighbours():
         return False
     inductor.post_grad_custom_pre_pass = inductor.post_grad_custom_pre_pass or Fusion()
-    config.additional_config["ckq_fusion"] = Fusion().uuid().hex()  # vLLM's cache has its own key.
-    return isinstance(inductor.post_grad_custom_pre_pass, Fusion)
+    installed = isinstance(inductor.post_grad_custom_pre_pass, Fusion)
+    # vLLM's cache has its own key, and a graph for paired weights is wrong on others.
+    config.additional_config["ckq_fusion"] = installed and Fusion().uuid().hex()
+    return installed
 
 
 def expects_activation(prefix: str) -> bool:

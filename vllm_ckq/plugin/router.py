@@ -11,11 +11,12 @@ from torch import Tensor
 
 from vllm_ckq.ops import router
 from vllm_ckq.plugin import internals as vllm
-from vllm_ckq.plugin.config.base import CkqConfigBase
 from vllm_ckq.plugin.settings import serves_neighbours
 
 
 def _is_ours() -> bool:
+    from vllm_ckq.plugin.config.base import CkqConfigBase  # That package imports this module.
+
     config = getattr(vllm.get_current_vllm_config_or_none(), "quant_config", None)
     return isinstance(config, CkqConfigBase) and serves_neighbours()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import pytest
 import torch
@@ -206,6 +207,13 @@ def test_the_log_names_our_kernels(served):
     assert ("with reference" in log) != ON_GPU
     assert "CkqLinearMethod" in log
     assert "WNA16" not in log
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_the_log_warns_only_of_casts_that_happen(served, name):
+    """The tensors that are not quantized are stored in bf16."""
+    doubted = set(re.findall(r"load weight \S+\.(\w+) with dtype", served[name]["log"]))
+    assert doubted == ({"weight"} if GOOD[name].dtype == "float16" else set())
 
 
 def test_reloaded_weights_serve_from_the_same_addresses(served):

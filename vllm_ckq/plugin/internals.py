@@ -51,6 +51,7 @@ from vllm.model_executor.layers.quantization.utils.gptq_utils import (
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.model_executor.models.utils import logger as loader_logger
 from vllm.model_executor.parameter import (
     BasevLLMParameter,
     ChannelQuantScaleParameter,
@@ -109,6 +110,7 @@ __all__ = [
     "is_layer_gptq_quantized",
     "is_layer_skipped",
     "is_moe_layer_gptq_quantized",
+    "loader_logger",
     "match_dynamic_override",
     "maybe_get_oot_by_class",
     "register_weight_loader_v2_supported_method",

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from vllm_ckq.formats import Part, Scheme
 from vllm_ckq.formats.order import Sorting
 from vllm_ckq.plugin import blanks
 from vllm_ckq.plugin import internals as vllm
+from vllm_ckq.plugin.dtype_warnings import excuse_dtypes
 from vllm_ckq.plugin.loading import Intake, checked_groups, explaining_misfits, naming_non_finite
 from vllm_ckq.plugin.sorter import DUMMY_GROUP
 from vllm_ckq.weight import QuantizedWeight
@@ -51,12 +52,11 @@ class Shard:
 
     def register(self, layer: Module, prefix: str, loader: Loader) -> None:
         """Give the layer one parameter for each tensor that the checkpoint has for it."""
-        for part in self.scheme.parts:
-            layer.register_parameter(part.name, self._parameter(part, prefix, loader))
-        for name in self.scheme.unused:
-            layer.register_parameter(name, sink())
+        parameters = {p.name: self._parameter(p, prefix, loader) for p in self.scheme.parts}
+        parameters |= {name: sink() for name in self.scheme.unused}
         if index := self.scheme.index:
-            layer.register_parameter(index.name, self._index(layer, index.name, prefix))
+            parameters[index.name] = self._index(layer, index.name, prefix)
+        register_all(layer, prefix, parameters)
 
     def _index(self, layer: Module, name: str, prefix: str) -> vllm.BasevLLMParameter:
         """Return a parameter with each matrix's whole index, or one that only checks them."""
@@ -154,6 +154,13 @@ class Shard:
                     f"the checkpoint's {part.name} has more entries along axis {part.output_dim} "
                     f"than {self.full_n} output features need"
                 )
+
+
+def register_all(layer: Module, prefix: str, parameters: Mapping[str, Any]) -> None:
+    """Give a linear layer parameters that judge a tensor's dtype themselves."""
+    for name, parameter in parameters.items():
+        layer.register_parameter(name, parameter)
+    excuse_dtypes(prefix, parameters)
 
 
 def head_loader(head: Any) -> Loader:

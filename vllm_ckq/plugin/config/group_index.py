@@ -6,7 +6,7 @@ from vllm_ckq.formats.gptq import INDEX_NAME
 from vllm_ckq.plugin import internals as vllm
 from vllm_ckq.plugin.config.base import CkqConfigBase
 from vllm_ckq.plugin.expert_parameters import STEMS, expert_sink
-from vllm_ckq.plugin.parameters import sink
+from vllm_ckq.plugin.parameters import register_all, sink
 
 
 class KeepsGroupIndex(CkqConfigBase):
@@ -23,5 +23,5 @@ class KeepsGroupIndex(CkqConfigBase):
             for stem in STEMS:
                 layer.register_parameter(stem + INDEX_NAME, expert_sink(layer))
         else:
-            layer.register_parameter(INDEX_NAME, sink())
+            register_all(layer, prefix, {INDEX_NAME: sink()})
         return super().leave(layer, prefix, reason)

@@ -235,6 +235,7 @@ def product(x, weight=None, **options):
         (lambda: ActivationFormat((128, 128)), r"must be \(1, columns\)"),
         (lambda: ActivationFormat(dtype=torch.int8), "quantized to one of"),
         (lambda: ActivationFormat(scale=torch.ones(2)), "one fp32 value"),
+        (lambda: ActivationFormat(scale=0.5), "must be a tensor"),
         (lambda: ActivationFormat((1, 128), scale=torch.ones(1)), "block must be None"),
         (lambda: layer(ActivationFormat((1, 32))), "multiple of 64"),
         (lambda: layer(static(1.0, "meta")), "static scale is on meta"),

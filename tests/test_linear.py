@@ -205,6 +205,14 @@ def test_warm_up_refuses_a_weight_that_is_not_preshuffled():
         vllm_ckq.warm_up(random_weight(16, 64), torch.bfloat16)
 
 
+@everywhere
+def test_autocast_changes_no_bit(run):
+    x, weight = run.randn(3, 128, dtype=FP16), preshuffle(run.weight(64, 128))
+    with torch.autocast(run.device, BF16):
+        y = run.linear(x, weight)
+    assert torch.equal(y, run.linear(x, weight))
+
+
 def test_a_product_worked_by_hand():
     values = torch.tensor([[9, 6, 15], [0, 3, 4]], dtype=torch.uint8)
     zeros = torch.tensor([[8], [3]], dtype=torch.uint8)

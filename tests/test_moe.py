@@ -235,8 +235,22 @@ W, X = INT4(64, 64), torch.ones(2, 64).half()
 IDS, WEIGHTS = torch.zeros(2, 1, dtype=torch.int32), torch.ones(2, 1)
 
 
+@everywhere
+def test_autocast_changes_nothing(run):
+    block, (x, ids, weights) = block_on(run), inputs(run, 5, dtype=FP16)
+    experts = block.preshuffled()
+    with torch.autocast(run.device, BF16):
+        y = vllm_ckq.moe(x, experts, ids, weights, backend=run.backend)
+    block.assert_right(y, x, ids, weights)
+
+
 def call(x=X, ids=IDS, weights=WEIGHTS, biases=None, **options):
     return vllm_ckq.moe(x, preshuffle_experts([W], [W], [W], biases), ids, weights, **options)
+
+
+def test_an_activation_block_may_be_a_list():
+    as_list, as_tuple = (call(activations=ActivationFormat(b)) for b in ([1, 64], (1, 64)))
+    assert torch.equal(as_list, as_tuple)
 
 
 @pytest.mark.parametrize(
@@ -245,6 +259,8 @@ def call(x=X, ids=IDS, weights=WEIGHTS, biases=None, **options):
         (lambda: preshuffle_experts([W], [W], []), "as many gates"),
         (lambda: preshuffle_experts([W], [INT4(32, 64)], [W]), r"must be \[64, 64\]"),
         (lambda: preshuffle_experts([W], [CHANNEL(64, 64)], [W]), "must share"),
+        (lambda: call(biases=(X[:1],) * 4), "three tensors"),
+        (lambda: call(biases=(X[:1], X[:1], None)), "three tensors"),
         (lambda: call(biases=(X, X, X)), r"bias must be \[1, 64\]"),
         (lambda: call(biases=(torch.ones(1, 64),) * 3), "biases must be torch.float16"),
         (lambda: call(x=X[:, :8]), r"shape \[M, 64\]"),

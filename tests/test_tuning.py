@@ -93,6 +93,17 @@ def test_the_fastest_serves_each_range(tune):
     assert tune(SLOW, many, few) == [few, many]
 
 
+def test_trials_run_outside_the_callers_autocast(tune, monkeypatch):
+    """On a GPU, it would make their fp8 grid fp32."""
+    seen = set()
+    monkeypatch.setattr(
+        trial, "time_call", lambda *_: seen.add(torch.is_autocast_enabled("cpu")) or 1
+    )
+    with torch.autocast("cpu"):
+        tune(SLOW)
+    assert seen == {False}
+
+
 @pytest.mark.parametrize(
     ("fault", "warning"),
     [("compile", "no such instruction"), ("unwritten", "is wrong"), ("no bias", "is wrong")],

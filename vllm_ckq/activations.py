@@ -38,6 +38,8 @@ class ActivationFormat:
             if self.scale is not None:
                 raise ValueError("a static scale covers the whole input, so block must be None")
         scale = self.scale
+        if not (scale is None or isinstance(scale, Tensor)):
+            raise ValueError(f"a static scale must be a tensor, not a {type(scale).__name__}")
         if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
             raise ValueError(
                 f"a static scale must be one fp32 value, not {scale.dtype} {list(scale.shape)}"

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import CHUNK_K, WHOLE_ROW, PreshuffledWeight
@@ -130,6 +131,12 @@ def glu_macros(glu: Glu) -> dict[str, int | str]:
     numbers = {"ALPHA": glu.alpha, "BETA": glu.beta, "LIMIT": limit}
     floats = {name: f"float({number!r})" for name, number in numbers.items()}
     return {"FUNCTION": glu.function.upper(), **floats}
+
+
+def wide_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Return `x @ weight.T + bias` in the weight's dtype, even under the caller's autocast."""
+    with torch.autocast(x.device.type, enabled=False):
+        return linear(x.to(weight), weight, None if bias is None else bias.to(weight))
 
 
 Launch = Callable[[Any, PreshuffledWeight, Tensor | None, Tensor], None]

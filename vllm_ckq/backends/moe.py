@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, linear
+from torch.nn.functional import gelu
 
-from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem, glu_macros
+from vllm_ckq.backends.base import ALIGNMENT, Fp8Tokens, Problem, glu_macros, wide_linear
 from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import PreshuffledWeight, unshuffle
 from vllm_ckq.layouts.experts import PreshuffledExperts
@@ -152,7 +152,7 @@ class MoeReference:
         def product(x: Tensor, weight: PreshuffledWeight, bias: Tensor | None, e: int) -> Tensor:
             rows = weight.n // problem.count
             dense = unshuffle(weight.rows(e * rows, rows)).dequantize()
-            return linear(x[:, : weight.k], dense, None if bias is None else bias[e].float())
+            return wide_linear(x[:, : weight.k], dense, None if bias is None else bias[e])
 
         def launch(
             x: Tensor,

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
-from vllm_ckq.backends.base import Fp8Tokens, Launch, Problem
+from vllm_ckq.backends.base import Fp8Tokens, Launch, Problem, wide_linear
 from vllm_ckq.backends.moe import activate
 from vllm_ckq.glu import Glu
 from vllm_ckq.layouts import Preshuffled, PreshuffledWeight, unshuffle
@@ -57,8 +57,8 @@ def multiply_plain(
 ) -> None:
     """Fill y from operands in plain order. MX values can pass fp32's range, so a CPU uses fp64."""
     dtype = torch.float64 if weight.is_mx and y.is_cpu else torch.float32
-    wide = x.to(dtype) if isinstance(x, Tensor) else x.dequantize(dtype)
-    y.copy_(linear(wide, weight.dequantize(dtype), None if bias is None else bias.to(dtype)))
+    rows = x if isinstance(x, Tensor) else x.dequantize(dtype)
+    y.copy_(wide_linear(rows, weight.dequantize(dtype), bias))
 
 
 def quantize(form: Fp8Tokens, k: int, x: Tensor, static_scale: Tensor | None) -> Preshuffled:

@@ -145,6 +145,8 @@ def preshuffle_experts(
                 raise ValueError(
                     f"an expert's weight must be {list(shape)} on {device}, not {found}"
                 )
+    if biases and [isinstance(bias, Tensor) for bias in biases] != [True] * 3:
+        raise ValueError("biases must be three tensors: those of gate, up and down")
     for bias, width in zip(biases or (), (inner, inner, hidden), strict=False):
         if (bias.shape, bias.device) != ((count, width), device):
             found = f"{list(bias.shape)} on {bias.device}"

@@ -140,7 +140,8 @@ def _options(
         return _Options(glu, weight_on_input, backend, dequant, None, None)
     if activations.scale is not None:
         raise ValueError("an MoE block has two products, so its activations take no static scale")
-    return _Options(glu, weight_on_input, backend, dequant, activations.dtype, activations.block)
+    block = activations.block and (activations.block[0], activations.block[1])  # A key is no list.
+    return _Options(glu, weight_on_input, backend, dequant, activations.dtype, block)
 
 
 def _plan(

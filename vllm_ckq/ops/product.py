@@ -28,7 +28,7 @@ _plans: dict[tuple[object, ...], "Plan[Call]"] = {}
 def check_dtype(dtype: torch.dtype) -> None:
     """Raise ValueError unless kernels have this dtype for x and y."""
     if dtype not in ACTIVATION_DTYPES:
-        raise ValueError(f"activations must be fp16 or bf16, not {dtype}")
+        raise ValueError(f"activations and outputs must be fp16 or bf16, not {dtype}")
 
 
 def check_preshuffled(weight: object) -> None:

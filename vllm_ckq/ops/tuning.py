@@ -205,7 +205,7 @@ def _tune(subject: Subject, options: Options) -> list[int]:
 def fastest(subject: Subject, options: Options) -> list[tuple[int, Any]]:
     """Return (most tokens, kernel) for each range of token counts, from the cache or by trial."""
     key = f"{_identity(subject)} {subject.problem} {subject.label} {options}"
-    with exclusive_use():
+    with exclusive_use(), torch.autocast(subject.device.type, enabled=False):
         stored = cached("tuning", key, lambda: json.dumps(_tune(subject, options)).encode())
     return [(m, options[m][winner]) for m, winner in zip(options, json.loads(stored), strict=True)]
 

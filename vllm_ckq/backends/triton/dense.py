@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_ckq.backends.base import Launch, Problem
+from vllm_ckq.backends.base import Launch, Problem, wide_linear
 from vllm_ckq.backends.triton.compiler import POINTERS, build, on_device
 from vllm_ckq.backends.triton.operands import load_weights
 from vllm_ckq.backends.triton.places import row_features
@@ -75,8 +75,7 @@ class Dense:
             kernel[chunks, panels, 1](weight.words, weight.scales, zeros, dense, *sizes)
             left, right = x.detach()[:, : weight.k], dense[: weight.n, : weight.k].T
             if right.dtype != y.dtype:
-                sums = left.float() @ right
-                y.copy_(sums if bias is None else sums.add_(bias.detach()))
+                y.copy_(wide_linear(left, right.T, None if bias is None else bias.detach()))
             elif bias is None:
                 torch.mm(left, right, out=y)
             else:

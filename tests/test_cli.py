@@ -1,19 +1,22 @@
 """`ckq demo`: where it runs, and a real server from start to stop."""
 
+import io
 import re
 import socket
 import subprocess
 import sys
+from unittest import mock
+from urllib.error import HTTPError
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.checkpoints import edit_config
+from tests.checkpoints import awq_config, edit_config
 from tests.tiny_models import ON_GPU, dense_model
 from vllm_ckq import plugin
-from vllm_ckq.cli import machine
+from vllm_ckq.cli import machine, server
 from vllm_ckq.cli.main import main
 
 
@@ -62,16 +65,42 @@ def test_a_missing_model_is_named(drivers):
         main(["demo", "--model", str(drivers / "nothing")])
 
 
-@pytest.mark.engine
-def test_the_demo_serves_answers_and_stops(tmp_path):
-    dense_model().bfloat16().save_pretrained(tmp_path)
+def save_chat_model(folder, template="{{ messages[0].content }}", intermediate=384, **config):
+    dense_model(intermediate).bfloat16().save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(256)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=words, chat_template="{{ messages[0].content }}"
-    )
-    tokenizer.save_pretrained(tmp_path)
-    edit_config(tmp_path, model_type="llama", architectures=["LlamaForCausalLM"])
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    edit_config(folder, **{"model_type": "llama", "architectures": ["LlamaForCausalLM"]} | config)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"quantization_config": awq_config(128)}, "quantized already"),
+        ({"template": None}, "no chat template"),
+        ({"intermediate": 96}, "cannot quantize"),
+        ({"model_type": "unknown"}, "cannot get"),
+    ],
+)
+def test_a_model_that_the_demo_cannot_use_stops_it_early(drivers, fault, message):
+    save_chat_model(drivers / "model", **fault)
+    with pytest.raises(SystemExit, match=message):
+        main(["demo", "--model", str(drivers / "model")])
+
+
+def test_a_refused_request_shows_the_servers_reason(tmp_path):
+    refusal = HTTPError("", 400, "Bad Request", None, io.BytesIO(b"the prompt is too long"))
+    with (
+        mock.patch("subprocess.Popen"),
+        mock.patch.object(server._direct, "open", side_effect=refusal),
+        pytest.raises(server.ServerError, match="400: the prompt is too long"),
+    ):
+        server.Server("model", [], tmp_path / "log").fetch("/v1/completions", {})
+
+
+@pytest.mark.engine
+def test_the_demo_serves_answers_and_stops(tmp_path):
+    save_chat_model(tmp_path)
     command = [sys.executable, "-c", "from vllm_ckq.cli.main import main; main()", "demo"]
     flags = ["--", "--attention-backend", "TRITON_ATTN"] if ON_GPU else []
     done = subprocess.run(

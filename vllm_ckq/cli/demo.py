@@ -28,18 +28,26 @@ def _say(text: str, end: str = "\n") -> None:
 
 
 def _quantize(model: str, folder: Path) -> None:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     from vllm_ckq.cli.quantize import save_quantized
 
     _say(f"[1/4] Downloading {model}")
     try:
+        if getattr(AutoConfig.from_pretrained(model), "quantization_config", None):
+            raise DemoError(f"it is quantized already: run vllm serve {model} --quantization ckq")
+        tokenizer = AutoTokenizer.from_pretrained(model)
+        if not tokenizer.chat_template:
+            raise DemoError(f"{model} has no chat template, and the demo needs a chat model")
         network = AutoModelForCausalLM.from_pretrained(model)
-        AutoTokenizer.from_pretrained(model).save_pretrained(folder)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise DemoError(f"cannot get {model}: {error}") from error
     _say(f"[2/4] Quantizing it to W4A16, in groups of {_GROUP}")
-    save_quantized(network, folder, _GROUP, symmetric=False)
+    tokenizer.save_pretrained(folder)
+    try:
+        save_quantized(network, folder, _GROUP, symmetric=False)
+    except ValueError as error:
+        raise DemoError(f"cannot quantize {model}: {error}") from error
 
 
 def _wait_for(server: Server) -> None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from http.client import HTTPResponse
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 _HOST = "127.0.0.1"
 _START_SECONDS, _STOP_SECONDS, _ANSWER_SECONDS = 1800, 30, 600
@@ -117,6 +118,9 @@ class Server:
         try:
             with _direct.open(request, timeout=_ANSWER_SECONDS) as response:
                 yield response
+        except HTTPError as error:
+            reason = error.read().decode(errors="replace")
+            raise self._failure(f"answered {error.code}: {reason}") from error
         except OSError as error:
             raise self._failure(f"did not answer: {error}") from error
 

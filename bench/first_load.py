@@ -1,5 +1,6 @@
 """What checking and timing kernels adds to the first load of Qwen3-8B, and to later ones."""
 
+import argparse
 import multiprocessing
 import os
 import tempfile
@@ -27,6 +28,9 @@ def seconds_to_load(form: AnyFormat) -> float:
 
 def main() -> None:
     """Load twice for each format, in new processes, starting from empty caches."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("bench/results/first-load.json"))
+    options = parser.parse_args()
     seconds: dict[str, list[float]] = {}
     context = multiprocessing.get_context("spawn")
     for name, form in (("w4a16", Format()), ("fp8", Fp8Format())):
@@ -35,7 +39,7 @@ def main() -> None:
             with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
                 seconds[name] = list(pool.map(seconds_to_load, [form] * 2))
         print(f"{name}: first load, later load: {seconds[name]} s", flush=True)
-    timing.save(Path("bench/results/first-load.json"), {"first_and_later_seconds": seconds})
+    timing.save(options.out, {"first_and_later_seconds": seconds})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 It times the fp8 x fp8 kernel on Qwen3-8B's four layers, with either one undone.
 """
 
+import argparse
 import ctypes
 import dataclasses
 import functools
@@ -127,6 +128,9 @@ def time_sides(form: Fp8Format, layers: list[Layer], m: int) -> dict[str, float]
 
 def main() -> None:
     """Run the benchmark."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("bench/results/preshuffles.json"))
+    options = parser.parse_args()
     timing.use_side_stream()
     torch.manual_seed(0)
     rows: list[dict[str, Any]] = []
@@ -139,7 +143,7 @@ def main() -> None:
         for m in TOKENS:
             rows.append({"block": block, "tokens": m, "microseconds": time_sides(form, layers, m)})
             print(rows[-1], flush=True)
-    timing.save(Path("bench/results/preshuffles.json"), {"rows": rows})
+    timing.save(options.out, {"rows": rows})
 
 
 if __name__ == "__main__":

@@ -92,13 +92,17 @@ def check(y: Tensor, expected: Tensor, what: str, tolerance: float = TOLERANCE) 
         raise SystemExit(f"{what} is wrong: a row is off by {error:.2e}")
 
 
+def device_name() -> str:
+    """Return what the results are measured on."""
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+
+
 def save(
     path: Path, results: Mapping[str, Any], packages: tuple[str, ...] = ("torch", "triton")
 ) -> None:
     """Write the results with the device and the versions."""
     versions = {name: str(importlib.import_module(name).__version__) for name in packages}
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    record = {"device": device, "versions": versions, **results}
+    record = {"device": device_name(), "versions": versions, **results}
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".draft")  # A run that is killed leaves a whole file.
     draft.write_text(json.dumps(record, indent=1) + "\n")

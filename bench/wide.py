@@ -6,6 +6,7 @@ is the best peer's time over ckq's, times are microseconds, and ~ marks a rough 
 """
 
 import argparse
+import json
 import math
 import os
 import statistics
@@ -21,6 +22,7 @@ from vllm_ckq.cache import entry_path
 from vllm_ckq.synthetic import SURVEYED_MODELS
 
 Sides = Mapping[Setting, tuple[str, ...]]
+Records = dict[Setting, Result]
 
 _WORK = "bench.wide_worker:work"
 _TIMING_WORKERS = 2  # One is a spare, so that a crash costs no import.
@@ -75,7 +77,7 @@ def _is_fair(record: Result) -> bool:
     return not any("is wrong" in why for why in record["skipped"].values())
 
 
-def _summary(records: Mapping[Setting, Result]) -> dict[str, Any]:
+def _summary(records: Records) -> dict[str, Any]:
     """Return each format's worst case, and its geometric means of best peer / ckq.
 
     The means leave out settings in which a peer was wrong, since only slow ones may be left.
@@ -101,19 +103,35 @@ def _summary(records: Mapping[Setting, Result]) -> dict[str, Any]:
     return summary
 
 
-def _save(records: Mapping[Setting, Result], options: argparse.Namespace) -> None:
+def _save(records: Records, options: argparse.Namespace) -> None:
     settings = [setting.described() | record for setting, record in records.items()]
     drawn = {"seed": options.seed, "draws": options.draws}
     results = {**drawn, "summary": _summary(records), "settings": settings}
     timing.save(options.out, results, ("torch", "triton", "vllm"))
 
 
-def _time(pool: Pool, sides: Sides, options: argparse.Namespace, start: float) -> list[str]:
-    """Time the settings, write and print the results, and return what went wrong."""
+def _finished(options: argparse.Namespace) -> Records:
+    """Return the settings that an earlier run has timed, whatever the filters are now."""
+    earlier = json.loads(options.out.read_bytes())
+    same = {"seed": options.seed, "draws": options.draws, "device": timing.device_name()}
+    if others := {name: earlier[name] for name in same if earlier[name] != same[name]}:
+        raise SystemExit(f"cannot resume {options.out}, which has {others}")
+    settings = {
+        (one.format_name, one.model_name, one.ranks, one.kind): one
+        for one in all_settings(options.seed, options.draws)
+    }
+    return {
+        settings[record["format"], record["model"], record["ranks"], record["kind"]]: record
+        for record in earlier["settings"]
+        if record["status"] in ("timed", "no peer")
+    }
+
+
+def _time(pool: Pool, sides: Sides, records: Records, options: argparse.Namespace) -> list[str]:
+    """Add the settings to the records, write and print those, and return what went wrong."""
     from bench.wide_worker import Job
 
-    records: dict[Setting, Result] = {}
-    jobs, problems = [], []
+    jobs, problems, start = [], [], time.monotonic()
     for setting, names in sides.items():
         if setting.obstacle:
             records[setting] = {"status": "no synthetic format", "reason": setting.obstacle}
@@ -161,6 +179,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=math.inf, help="budget of the time phase")
     add("--patience", type=float, default=90, help="seconds after which a timing counts as hung")
     add("--only-compiled", action="store_true", help="time only what the compile phase finished")
+    add("--resume", action="store_true", help="keep what --out has, and time the rest")
     add("--out", type=Path, default=Path(__file__).parent / "results" / "wide.json")
     options = parser.parse_args(arguments)
     if min(options.draws, options.jobs) < 1:
@@ -192,15 +211,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options, start, problems = _parse(arguments), time.monotonic(), []
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    records = _finished(options) if options.resume else {}
     pool = Pool(_WORK, _TIMING_WORKERS if options.phase == "time" else options.jobs)
     try:
-        sides = _chosen(options)
+        sides = {one: names for one, names in _chosen(options).items() if one not in records}
         if options.phase != "time":
             problems += _compile(pool, sides, options, start)
-            start = time.monotonic()
         if options.phase != "compile":
             pool.resize(_TIMING_WORKERS)
-            problems += _time(pool, sides, options, start)
+            problems += _time(pool, sides, records, options)
     finally:
         pool.resize(0)
     if problems:

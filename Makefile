@@ -20,11 +20,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# uv fetches vLLM's several GB in parallel. It trusts the system's certificates only when told to.
+# uv fetches vLLM's several GB in parallel. Only when told to does it trust the system's certificates,
+# and compile bytecode, which each of vLLM's processes would otherwise do where none may be written.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --editable '.[vllm,dev]'
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --editable '.[vllm,dev]'
 	touch $@
 
 # The tools that write checkpoints pin conflicting versions, so each has an environment of its own.
